@@ -1,0 +1,1 @@
+"""A PyTorch compiler whose every decision is data."""

@@ -1,0 +1,1 @@
+"""Every private torch and Triton name that the compiler uses, and nothing else."""

@@ -1,0 +1,1 @@
+"""C++ kernels with explicit SIMD."""

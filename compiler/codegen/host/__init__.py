@@ -1,0 +1,1 @@
+"""The program around the kernels: allocate, launch, call the library, free."""

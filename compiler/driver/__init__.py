@@ -1,0 +1,1 @@
+"""The pipeline, the segment cache, sessions and export."""

@@ -1,0 +1,1 @@
+"""FX passes: functional ATen form, decomposition, autograd partition and padding."""

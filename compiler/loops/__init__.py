@@ -1,0 +1,1 @@
+"""The loop IR, its index algebra, its verifier and its reference evaluator."""

@@ -1,0 +1,1 @@
+"""ATen to loops, one file per family of ops."""

@@ -1,0 +1,1 @@
+"""The report, its tables, source locations, options and errors: plain data."""

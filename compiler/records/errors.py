@@ -1,0 +1,29 @@
+"""The exceptions and warnings that the compiler raises on its own account."""
+
+
+class CompilerError(RuntimeError):
+    """The base of every error that comes from the compiler, not from the user's program."""
+
+
+class GraphBreakError(CompilerError):
+    """A graph broke under `fullgraph=True`, or during export."""
+
+
+class OptionError(CompilerError, ValueError, TypeError):
+    """An unknown option, or a value that the option does not take."""
+
+
+class ToolchainError(CompilerError):
+    """A tool that the request needs is missing, or refused generated code."""
+
+
+class ReportError(CompilerError, ValueError):
+    """A saved report cannot be read, or a table does not exist."""
+
+
+class CheckFailed(CompilerError):
+    """A compiled graph met an index or a divisor that eager rejects. None of its inputs has been written."""
+
+
+class CompilerWarning(UserWarning):
+    """Code ran with eager's result, but not in the way that was asked for."""

@@ -1,0 +1,80 @@
+"""The rows of one compiled callable, written by the stages as they decide things."""
+
+import itertools
+import linecache
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.records.tables import Row, columns_of
+
+
+class History:
+    """One callable under one engine and one set of options. Cells are JSON values."""
+
+    def __init__(self, model: str, version: int = 0, engine: str = "native", model_id: str | None = None) -> None:
+        self.model = model
+        self.model_id = model_id or uuid.uuid4().hex[:12]
+        self.version = version
+        self.engine = engine
+        self.live: Any = None  # what `compiler.session` runs again; a loaded report has none
+        self._rows: defaultdict[str, list[Row]] = defaultdict(list)
+        self._providers: defaultdict[str, list[Callable[[], Iterable[Row]]]] = defaultdict(list)
+        self._files: set[str] = set()
+        self._graph_ids = itertools.count()
+
+    def add(self, table: str, /, **cells: Any) -> Row:
+        """Append a row. The caller may keep it and fill in a figure that is measured later."""
+        self._rows[table].append(cells)
+        if table == "sources":
+            self._files.add(cells["file"])
+        elif cells.get("file"):
+            self.keep_source(cells["file"])
+        return cells
+
+    def provide(self, table: str, rows: Callable[[], Iterable[Row]]) -> None:
+        """Have rows made at each read: for counters of the hot path, and rows too dear to make unasked."""
+        self._providers[table].append(rows)
+
+    def keep_source(self, file: str) -> None:
+        """Remember a file's text as it is now, before the user edits it."""
+        if file not in self._files:
+            self._files.add(file)
+            if text := "".join(linecache.getlines(file)):
+                self._rows["sources"].append({"file": file, "text": text})
+
+    def new_graph(self, *, compilation: int, segment: int, function: str, phase: str = "forward") -> "GraphLog":
+        graph = next(self._graph_ids)
+        row = self.add("graphs", graph=graph, compilation=compilation, segment=segment, function=function, phase=phase)
+        return GraphLog(self, graph, row)
+
+    def rows(self, table: str) -> list[Row]:
+        blank = {"model": self.model, "model_id": self.model_id, "version": self.version, "engine": self.engine}
+        blank |= dict.fromkeys(columns_of(table))
+        provided = (row for provider in self._providers.get(table, ()) for row in provider())
+        return [blank | row for row in itertools.chain(self._rows.get(table, ()), provided)]
+
+
+@dataclass(frozen=True)
+class GraphLog:
+    """Where the stages that compile one graph put their rows."""
+
+    history: History
+    graph: int
+    row: Row  # this graph's row in `graphs`
+
+    def add(self, table: str, /, **cells: Any) -> Row:
+        return self.history.add(table, graph=self.graph, **cells)
+
+    def provide(self, table: str, rows: Callable[[], Iterable[Row]]) -> None:
+        graph = self.graph
+        self.history.provide(table, lambda: ({"graph": graph, **row} for row in rows()))
+
+    def backward(self) -> "GraphLog":
+        """Open the log of a backward graph of this one."""
+        place = {column: self.row[column] for column in ("compilation", "segment", "function")}
+        log = self.history.new_graph(**place, phase="backward")
+        log.row["forward"] = self.graph
+        return log

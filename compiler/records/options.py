@@ -1,0 +1,77 @@
+"""The options of `compiler.compile`, checked once where they enter."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from compiler.records.errors import OptionError
+
+BACKENDS = ("auto", "cpp", "triton", "eager")
+CHIPS = ("sm_80", "sm_90", "sm_100", "gfx942")
+LAUNCH_SETTINGS = ("num_warps", "num_stages", "block")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | Callable[..., Any] = "auto"
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    recompile_limit: int = 8
+    name: str | None = None
+    gpu: str | None = None
+    launch: Mapping[str, Any] | None = None
+    freeze: bool = False
+    pad: bool | Literal["auto"] = "auto"
+    autotune: bool = False
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for keyword in keywords:
+            if keyword not in known:
+                raise OptionError(f"unknown option {keyword!r}{suggestion(keyword, known)}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        if not callable(self.backend) and self.backend not in BACKENDS:
+            raise OptionError(f"unknown backend {self.backend!r}{suggestion(self.backend, BACKENDS)}")
+        if self.gpu is not None and self.gpu not in CHIPS:
+            raise OptionError(f"unknown gpu {self.gpu!r}; the known chips are {', '.join(CHIPS)}")
+        for flag in ("fullgraph", "freeze", "autotune"):
+            self._require(flag, isinstance(getattr(self, flag), bool), "True or False")
+        self._require("dynamic", isinstance(self.dynamic, bool | None), "None, True or False")
+        self._require("pad", isinstance(self.pad, bool) or self.pad == "auto", '"auto", True or False')
+        self._require("name", isinstance(self.name, str | None), "a string")
+        self._require("recompile_limit", _is_positive(self.recompile_limit), "a whole number, at least 1")
+        if self.launch is not None:
+            check_launch(self.launch)
+
+    def _require(self, option: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise OptionError(f"{option} must be {expected}, not {getattr(self, option)!r}")
+
+
+def check_launch(launch: object, by_kernel: bool = True) -> None:
+    """`launch` maps settings to numbers, and kernel names to settings of their own."""
+    if not isinstance(launch, Mapping):
+        raise OptionError(f"launch must be a dict such as {{'num_warps': 4}}, not {launch!r}")
+    for key, value in launch.items():
+        if by_kernel and key not in LAUNCH_SETTINGS and isinstance(value, Mapping):
+            check_launch(value, by_kernel=False)
+        elif key not in LAUNCH_SETTINGS:
+            raise OptionError(f"unknown launch setting {key!r}{suggestion(key, LAUNCH_SETTINGS)}")
+        elif not _is_positive(value):
+            raise OptionError(f"launch setting {key} must be a whole number, at least 1, not {value!r}")
+        elif key != "num_stages" and value & (value - 1):
+            raise OptionError(f"launch setting {key} must be a power of two, not {value!r}")
+
+
+def suggestion(word: object, known: list[str] | tuple[str, ...]) -> str:
+    """The end of an "unknown ..." message: the nearest known word, or all of them."""
+    near = difflib.get_close_matches(str(word), known, n=1)
+    return f"; did you mean {near[0]!r}?" if near else f"; choose from {', '.join(known)}"
+
+
+def _is_positive(value: object) -> bool:
+    return type(value) is int and value > 0

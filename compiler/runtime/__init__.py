@@ -1,0 +1,1 @@
+"""Launching kernels, the autograd node, and loading exports."""

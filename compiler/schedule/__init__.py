@@ -1,0 +1,1 @@
+"""Layout, inline or store, fusion, loop order and the memory plan."""

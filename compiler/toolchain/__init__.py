@@ -1,0 +1,1 @@
+"""C++ and Triton builds, kernel resources, the disk cache and timing."""

@@ -1,0 +1,1 @@
+"""The bytecode interpreter: frames, objects, builtins and pending writes."""

@@ -1,0 +1,1 @@
+"""The `%%compile` magic and the views of a report."""

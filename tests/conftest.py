@@ -1,0 +1,23 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    """Tests never write to the user's own cache."""
+    if "COMPILER_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="compile-explorer-tests-")
+        os.environ["COMPILER_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
