@@ -1,0 +1,42 @@
+# Every target makes .venv first, if it is missing or older than pyproject.toml.
+PYTHON ?= python3
+VENV ?= .venv
+DEVICE ?= cpu
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: lab setup test lint types pytest nbval demo bench
+
+lab: $(READY)  ## Open the first tutorial in JupyterLab
+	$(BIN)/compile-explorer lab notebooks/01-first-compile.ipynb
+
+setup: $(READY)  ## Make .venv and install the project with its development tools
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
+
+test: lint types pytest nbval  ## Everything that CI checks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/lint-imports
+
+types: $(READY)
+	$(BIN)/mypy
+
+# Idle OpenMP threads must sleep, or the two workers starve each other.
+pytest: $(READY)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2
+
+# nbval needs all the cells of a notebook in one worker. The kernel is the `python` on PATH.
+nbval: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadscope \
+		--nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
+
+demo: $(READY)  ## Run %%compile on ResNet-18 and GPT-2 without a browser
+	$(BIN)/python examples/demo.py
+
+bench: $(READY)  ## Time eager, Inductor and this compiler; DEVICE=cuda for a GPU
+	$(BIN)/python -m benchmarks.run --device $(DEVICE) $(ARGS)
