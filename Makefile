@@ -40,3 +40,7 @@ demo: $(READY)  ## Run %%compile on ResNet-18 and GPT-2 without a browser
 
 bench: $(READY)  ## Time eager, Inductor and this compiler; DEVICE=cuda for a GPU
 	$(BIN)/python -m benchmarks.run --device $(DEVICE) $(ARGS)
+
+.PHONY: elementary
+elementary: $(READY)  ## the accuracy of the vector math, on 12 million points for each function and vector width
+	THOROUGH=1 $(BIN)/python -m pytest tests/codegen/test_elementary_accuracy.py
