@@ -1,0 +1,116 @@
+"""The tree of checks of one Dynamo cache entry, read as a flat list of guards."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.records.location import Location, location_cells
+from compiler.records.tables import Row
+from explorer.stock.places import plain_source
+
+SHAPE_RELATION = "SHAPE_RELATION"
+
+_TENSOR_CHECK = re.compile(
+    r"torch\.(?P<dtype>\w+), device=\w+, requires_grad=(?P<requires_grad>\w+), "
+    r"size=(?P<size>\[.*?\]), stride=(?P<stride>\[.*?\])"
+)
+_SOURCE = re.compile(r"\b[LG]\['[^']+'\](?:\.\w+(?![\w(])|\[[^\]]+\])*")
+_LAST_STEP = re.compile(r"(\.\w+|\[[^\]]*\])$")
+_AMBIENT = {
+    "GLOBAL_STATE": "grad mode, autocast, the default dtype and the thread count are unchanged",
+    "TORCH_FUNCTION_MODE_STACK": "the torch function modes are unchanged",
+    "DEFAULT_DEVICE": "the default device is unchanged",
+}
+
+
+@dataclass(frozen=True)
+class Guard:
+    kind: str  # the class of Dynamo's check, such as TENSOR_MATCH
+    source: str  # the checked value, as an expression over the locals `L` and the globals `G`
+    code: str  # Dynamo's own text for the check
+    check: Any  # callable on the value
+
+    @property
+    def name(self) -> str:
+        return plain_source(self.source)
+
+    @property
+    def type_name(self) -> str | None:
+        found = re.search(r"type=<class '(?:[\w<>]+\.)*(\w+)'>", self.code)
+        return found[1] if found else None
+
+    @property
+    def tensor(self) -> dict[str, str]:
+        """The text of the dtype, requires_grad, size and stride that a tensor check expects."""
+        found = _TENSOR_CHECK.search(self.code)
+        return found.groupdict() if found else {}
+
+    def __str__(self) -> str:
+        if self.kind in _AMBIENT:
+            return _AMBIENT[self.kind]
+        if self.kind == "TENSOR_MATCH" and (tensor := self.tensor):
+            layout = "size {size} and stride {stride}".format(**tensor).replace("None", "any")
+            return f"{self.name} is a {tensor['dtype']} tensor of {layout}"
+        if self.kind == "TYPE_MATCH":
+            return f"type({self.name}) is {self.type_name or 'unchanged'}"
+        if self.kind == "ID_MATCH":
+            return f"{self.name} is the same {self.type_name or 'object'}"
+        if self.kind == "DIMENSION_DYNAMIC_MARKING_GUARD":
+            return f"{self.name} has the same dimensions marked dynamic"
+        return plain_source(self.code)
+
+
+def guards_of(manager: Any) -> Iterator[Guard]:
+    """In the order in which Dynamo checks them, so a value comes before its attributes."""
+    pending = [manager.root]
+    while pending:
+        holder = pending.pop()
+        for check in holder.get_leaf_guards():
+            kind = type(check).__name__
+            if kind == "SYMBOLIC_SHAPE_GUARD":
+                yield from _shape_relations(check)
+            elif parts := check.verbose_code_parts():
+                yield Guard(kind, holder.get_source(), without_comment(parts[0]), check)
+        children = list(holder.get_child_managers())
+        if hasattr(holder, "get_key_value_managers"):
+            children += [child for pair in holder.get_key_value_managers().values() for child in pair if child]
+        pending += reversed(children)
+    for check in manager.root.get_epilogue_lambda_guards():
+        yield from _shape_relations(check)
+
+
+def guard_rows(manager: Any, places: Mapping[str, Location], fallback: Location | None) -> Iterator[Row]:
+    for guard in guards_of(manager):
+        is_ambient = guard.source == "L"
+        is_torchs = is_ambient or guard.source.startswith(("G['__import_torch", "G['__builtins"))
+        yield {
+            "guard": str(guard),
+            "source": "torch" if is_ambient else ".".join(guard.name.split("[")[0].split(".")[:2]),
+            "user": not is_torchs,
+            **location_cells(place_of(guard.source, places) or fallback),
+        }
+
+
+def place_of(source: str, places: Mapping[str, Location]) -> Location | None:
+    """The line that read a value, or else the one that read the object that holds it."""
+    while source not in places:
+        source, shortened = _LAST_STEP.subn("", source)
+        if not shortened:
+            return None
+    return places[source]
+
+
+def first_source(code: str) -> str | None:
+    found = _SOURCE.search(code)
+    return found[0] if found else None
+
+
+def without_comment(code: str) -> str:
+    return code.split("  # ")[0].strip()
+
+
+def _shape_relations(check: Any) -> Iterator[Guard]:
+    for part in check.verbose_code_parts():
+        code = without_comment(part)
+        yield Guard(SHAPE_RELATION, first_source(code) or "L", code, check)

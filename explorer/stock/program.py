@@ -1,0 +1,83 @@
+"""One callable under stock `torch.compile` and one set of options, observed at each call."""
+
+import inspect
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo import pgo
+from torch._inductor import compile_fx
+
+from compiler.records.errors import OptionError
+from compiler.records.history import History
+from compiler.records.options import BACKENDS, suggestion
+from explorer.stock.kernels import seconds_of, timing_launches
+from explorer.stock.observer import Observer
+from explorer.stock.patches import Patches
+from explorer.stock.recording import Recording
+
+_INDUCTOR = ("auto", "cpp", "triton", "inductor")
+BENCH_ROUNDS = 30
+BENCH_SECONDS = 2.0
+
+
+def check_backend(backend: object) -> None:
+    known = [*BACKENDS, *torch.compiler.list_backends(exclude_tags=())]
+    if not callable(backend) and backend not in known:
+        raise OptionError(f"unknown backend {backend!r}{suggestion(backend, [*BACKENDS, 'inductor', 'aot_eager'])}")
+
+
+class StockProgram:
+    """`options` may hold `backend`, `dynamic` and `fullgraph`."""
+
+    def __init__(self, name: str, version: int, options: Mapping[str, Any]) -> None:
+        self.history = History(name, version, engine="torch")
+        self.recording = recording = Recording(self.history)
+        self._observer = Observer(lambda _: recording)
+        self._sizes_seen: Any = defaultdict(pgo.CodeState)
+        backend = options.get("backend", "auto")
+        settings = {"nopython": options.get("fullgraph", False), "dynamic": options.get("dynamic")}
+        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+            settings["isolate_recompiles"] = True
+        # This is what `torch.compile` calls. Unlike it, the result can wrap many clones and give them one cache.
+        self.wrap: Callable[[Any], Any] = torch._dynamo.optimize(
+            self._inductor if backend in _INDUCTOR else backend, **settings
+        )
+
+    def call(self, compiled: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Call a result of `wrap`, and record it."""
+        __tracebackhide__ = True
+        with self._own_sizes(), self._observer.listening():
+            return compiled(*args, **kwargs)
+
+    def bench(self, eager: Callable[[], object], compiled: Callable[[], object]) -> None:
+        """Time the two in turns, and then each kernel. These calls are not recorded."""
+        with self._own_sizes():
+            eager(), compiled()
+            rounds: list[tuple[float, float]] = []
+            while len(rounds) < 3 or (len(rounds) < BENCH_ROUNDS and sum(map(sum, rounds)) < BENCH_SECONDS):
+                rounds.append((seconds_of(eager), seconds_of(compiled)))
+            with timing_launches(self.recording.kernels):
+                for _ in range(3):
+                    compiled()
+        eager_seconds, compiled_seconds = map(statistics.median, zip(*rounds))
+        speedup = self.recording.totals["speedup"] = eager_seconds / compiled_seconds
+        self.history.add("timings", eager_seconds=eager_seconds, compiled_seconds=compiled_seconds, speedup=speedup)
+
+    @contextmanager
+    def _own_sizes(self) -> Iterator[None]:
+        """Dynamo remembers the sizes that each function has met. Another history's must not make this one dynamic."""
+        with Patches() as patches:
+            patches.assign("torch._dynamo.pgo:_CODE_STATE", self._sizes_seen)
+            yield
+
+    def _inductor(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        return compile_fx.compile_fx(module, inputs, inner_compile=self._compile_observed)
+
+    def _compile_observed(self, *args: Any, **kwargs: Any) -> Any:
+        """A backward graph is compiled at the first `backward()`, which may come in a later cell."""
+        with self._observer.listening():
+            return compile_fx.compile_fx_inner(*args, **kwargs)
