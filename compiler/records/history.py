@@ -19,6 +19,7 @@ class History:
         self.model_id = model_id or uuid.uuid4().hex[:12]
         self.version = version
         self.engine = engine
+        self.rank: int | None = None  # set in a report that was merged from many ranks
         self.live: Any = None  # what `compiler.session` runs again; a loaded report has none
         self._rows: defaultdict[str, list[Row]] = defaultdict(list)
         self._providers: defaultdict[str, list[Callable[[], Iterable[Row]]]] = defaultdict(list)
@@ -45,6 +46,12 @@ class History:
             if text := "".join(linecache.getlines(file)):
                 self._rows["sources"].append({"file": file, "text": text})
 
+    def label_source(self, file: str, label: str) -> None:
+        """Give a file the name by which its user knows it, such as `In[3]` for a cell."""
+        for row in self._rows["sources"]:
+            if row["file"] == file:
+                row["label"] = label
+
     def new_graph(self, *, compilation: int, segment: int, function: str, phase: str = "forward") -> "GraphLog":
         graph = next(self._graph_ids)
         row = self.add("graphs", graph=graph, compilation=compilation, segment=segment, function=function, phase=phase)
@@ -52,6 +59,8 @@ class History:
 
     def rows(self, table: str) -> list[Row]:
         blank = {"model": self.model, "model_id": self.model_id, "version": self.version, "engine": self.engine}
+        if self.rank is not None:
+            blank["rank"] = self.rank
         blank |= dict.fromkeys(columns_of(table))
         provided = (row for provider in self._providers.get(table, ()) for row in provider())
         return [blank | row for row in itertools.chain(self._rows.get(table, ()), provided)]
