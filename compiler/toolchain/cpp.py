@@ -29,7 +29,8 @@ INSTALL_HINT = (
 )
 # Results must be eager's: no fast-math, no multiply-add that the source did not ask for, and integers wrap.
 _SEMANTICS = ("-std=c++17", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math")
-_CODE = ("-O2", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-stack-protector", "-fno-threadsafe-statics")
+_CODE = ("-O2", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-stack-protector", "-fvisibility-inlines-hidden")
+_NO_RUNTIME = ("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics")  # each would need libstdc++
 # Our loops are vectorised in the source, so the compiler's own vectoriser would only cost time.
 _NO_AUTO_VECTORS = ("-fno-tree-vectorize", "-fno-tree-slp-vectorize")
 _ERROR_LINES = 20
@@ -43,7 +44,7 @@ class CppCompiler:
 
     def code_flags(self, isa: Isa) -> list[str]:
         """All that decides the machine code."""
-        flags = [*_SEMANTICS, *_CODE, *_NO_AUTO_VECTORS, *isa.flags]
+        flags = [*_SEMANTICS, *_CODE, *_NO_RUNTIME, *_NO_AUTO_VECTORS, *isa.flags]
         if _process_has("GOMP_parallel"):
             flags.append("-DCE_THREADS")
         if _process_has("__kmpc_fork_call" if self.is_clang else "GOMP_parallel"):

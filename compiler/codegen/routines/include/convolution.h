@@ -1,0 +1,26 @@
+// Any 2-D convolution, by register tiles that read the patches of the input directly.
+// Needs: filters.h
+
+namespace ce {
+
+constexpr long staged_floats = 32 * 1024;
+
+struct DirectConvolution : FilterProduct {
+  Patches patches{of, channel_block, staged_floats, rows};
+  long row_block = patches.pixels;
+
+  CE_INLINE Patches::Cursor stage(float* scratch, int* offsets, const Block& block) const {
+    return patches.stage(scratch, offsets, block.batch, block.rows, block.channels, flipped);
+  }
+};
+
+CE_OUT_OF_LINE Status convolve_directly(const FilterProduct& product) {
+  const DirectConvolution direct{product};
+  return direct.run(direct.block_floats() + direct.patches.scratch_floats, multiply_block<DirectConvolution>);
+}
+
+}  // namespace ce
+
+extern "C" int ce_convolution(const ce::ConvolutionArguments* of) {
+  return ce::run_convolution(*of, ce::convolve_directly);
+}

@@ -1,0 +1,100 @@
+// The gradient of a convolution's filters: for each (channel, tap) and output channel, a sum over all pixels.
+//
+// It is the convolution's own product turned round. The patches' offsets become the rows' bases, and the pixels'
+// bases become the offsets. The arguments are those of the forward convolution: `output` is the gradient that comes
+// in, and `filters`, which must be contiguous, is written.
+// Needs: images.h tile.h
+
+namespace ce {
+
+class FilterGradient {
+ public:
+  CE_INLINE FilterGradient(const ConvolutionArguments& of) : of(of) {}
+
+  CE_INLINE Status run() const {
+    const long channel_blocks = ceil_div(of.input_channels, channel_block);
+    const long panels = ceil_div(of.output_channels, panel_columns), tasks = of.groups * panels * channel_blocks;
+    const double work = double(of.pixels() * of.groups) * of.input_channels * of.output_channels * of.taps();
+    const bool worthwhile = work > work_worth_threads;
+    // With too few blocks of filters for the threads, they split the pixels too, and their sums are added at the end.
+    const long threads = worthwhile ? max_threads() : 1;
+    const long parts = tasks >= 4 * threads || tasks % threads == 0 ? 1 : min(threads, ceil_div(of.pixels(), 256));
+    const long size = of.groups * of.output_channels * of.input_channels * of.taps();
+    const Scratch partial(max(0, parts - 1) * size, Scratch::shared_slot);
+    if (!partial.data()) return out_of_memory;
+
+    const Status status = parallel_with_scratch(worthwhile, floats, [&](int thread, int threads, float* scratch) {
+      const Range own = share(max(1, parts) * tasks, thread, threads);
+      for (long index = own.begin; index < own.end; ++index) {
+        const long part = index / tasks, task = index % tasks;
+        const long channel = task % channel_blocks * channel_block;
+        const long column = task / channel_blocks % panels * panel_columns;
+        compute(part ? partial.data() + (part - 1) * size : of.filters.data, scratch, task / channel_blocks / panels,
+                share(of.pixels(), part, max(1, parts)), {channel, min(channel + channel_block, of.input_channels)},
+                {column, min(column + panel_columns, of.output_channels)});
+      }
+    });
+    for (long part = 1; part < parts; ++part) {
+      for (long i = 0; i < size; i += lanes) {
+        const FirstLanes some(size - i);
+        some.store(of.filters.data + i, some.load(of.filters.data + i) + some.load(partial.data() + (part - 1) * size + i));
+      }
+    }
+    return status;
+  }
+
+ private:
+  static constexpr long most_pixels = 2 * longest_chain;
+
+  __attribute__((noinline)) void compute(float* result, float* scratch, long group, Range pixels, Range channels,
+                                         Range columns) const {
+    float *const sums = scratch, *const recent = sums + term_floats * panel_columns;
+    float* const panel = recent + term_floats * panel_columns;
+    int *const terms = (int*)(panel + most_pixels * panel_columns), *const offsets = terms + term_floats;
+    float* const staged = (float*)(offsets + most_pixels);
+    const long width = panel_width(columns.size()), rows = channels.size() * of.taps();
+    const FirstLanes last(columns.size() - (width - lanes));
+    for (long i = 0; i < rows * width; i += lanes) store(sums + i, Vec{}), store(recent + i, Vec{});
+    Lookahead nothing;
+    Tile tile;
+    for (long start = pixels.begin, runs = 1; start < pixels.end; start += patches.pixels, ++runs) {
+      const long depth = min(patches.pixels, pixels.end - start);
+      auto cursor = patches.stage(staged, terms, group, {start, start + depth}, channels, false);
+      const float *first = nullptr, *patch;
+      float* gradient;
+      for (long k = 0; k < depth; ++k) {
+        cursor.next(patch, gradient);
+        if (k == 0) first = patch;
+        offsets[k] = patch - first;
+        for (long v = 0; v < width - lanes; v += lanes) store(panel + k * width + v, load(gradient + columns.begin + v));
+        store(panel + (k + 1) * width - lanes, last.load(gradient + columns.begin + width - lanes));
+      }
+      for (long row = 0; row < rows; row += tile_rows) {
+        for (long r = 0; r < tile_rows; ++r) tile.rows[r] = first + terms[min(row + r, rows - 1)];
+        multiply_tile(tile, offsets, depth, panel, width, nothing);
+        for (long r = 0; r < min(tile_rows, rows - row); ++r) {
+          float* to = recent + (row + r) * width;
+          for (long v = 0; v < width; v += lanes) store(to + v, load(to + v) + tile.sums[r][v / lanes]);
+        }
+      }
+      // A sum over a million pixels keeps its precision only as a sum of sums.
+      if (runs % 32 == 0 || start + depth == pixels.end)
+        for (long i = 0; i < rows * width; i += lanes) store(sums + i, load(sums + i) + load(recent + i)), store(recent + i, Vec{});
+    }
+    const long filter_floats = of.input_channels * of.taps();
+    result += (group * of.output_channels + columns.begin) * filter_floats + channels.begin * of.taps();
+    pack(recent, term_floats, {sums, 1, width}, columns.size(), rows);
+    for (long column = 0; column < columns.size(); ++column, result += filter_floats)
+      for (long i = 0; i < rows; i += lanes) FirstLanes(rows - i).store(result + i, load(recent + column * term_floats + i));
+  }
+
+  const ConvolutionArguments& of;
+  const long channel_block = min(of.input_channels, round_up(ceil_div(288, of.taps()), 16));
+  const long term_floats = round_up(channel_block * of.taps(), 16);
+  const Patches patches{of, channel_block, 16 * 1024, most_pixels};
+  const long floats = (2 * term_floats + most_pixels) * panel_columns + term_floats + most_pixels + patches.scratch_floats;
+};
+
+}  // namespace ce
+
+extern "C" int ce_filter_gradient(const ce::ConvolutionArguments* of) { return ce::FilterGradient(*of).run(); }

@@ -1,0 +1,131 @@
+// The arguments of the convolution routines, and the padded copy of an input that their inner loops read.
+// Needs: pack.h epilogue.h
+
+namespace ce {
+
+// Also a filter bank, whose batch is the output channel.
+struct Images {
+  float* data;
+  long batch_stride, channel_stride, row_stride, column_stride;
+  CE_INLINE float* at(long image, long channel, long row, long column) const {
+    return data + image * batch_stride + channel * channel_stride + row * row_stride + column * column_stride;
+  }
+};
+
+// One spatial dimension. Output i reads the inputs i * stride - padding + tap * dilation.
+struct Axis {
+  long inputs, outputs, taps, stride, padding, dilation;
+  CE_INLINE long window() const { return (taps - 1) * dilation + 1; }
+  CE_INLINE long span() const { return (outputs - 1) * stride + window(); }  // all that is read, padding included
+  CE_INLINE bool padded() const { return padding > 0 || span() - padding > inputs; }
+};
+
+struct ConvolutionArguments {
+  long images, groups, input_channels, output_channels;  // channels are counted within a group
+  Axis down, across;
+  Images output, input, filters;  // the output's channels are contiguous
+  // A transposed convolution, which is also the gradient of an input: the stride spaces the inputs, and the filters'
+  // first dimension is the input channel. It may have a stride or a dilation, not both.
+  long transposed;
+  long prepacked;  // whether `filters` holds panels
+  EpilogueArguments epilogue;
+
+  CE_INLINE long pixels() const { return images * down.outputs * across.outputs; }
+  CE_INLINE long taps() const { return down.taps * across.taps; }
+};
+
+// The patches under a run of output pixels, for some channels: term k of a pixel is at its base plus offsets[k].
+// They are copied, with their padding, unless they can be read where they lie. The copy is a few percent of the work
+// that follows, and leaves the inner loop with no borders.
+class Patches {
+ public:
+  struct Cursor {
+    const ConvolutionArguments& of;
+    const float* left;
+    float* output;
+    long image_stride, row_stride, column_stride;  // from one output pixel's patch to the next
+    long image, row, column;
+
+    CE_INLINE void next(const float*& patch, float*& output_pixel) {
+      patch = left + image * image_stride + row * row_stride + column * column_stride;
+      output_pixel = output + image * of.output.batch_stride + row * of.output.row_stride;
+      output_pixel += column * of.output.column_stride;
+      if (++column < of.across.outputs) return;
+      column = 0;
+      if (++row == of.down.outputs) row = 0, ++image;
+    }
+  };
+
+  // Runs will be about `floats` large once copied, and at most `most_pixels` long.
+  __attribute__((noinline)) Patches(const ConvolutionArguments& of, long channels, long floats, long most_pixels)
+      : of(of), planar(of.input.channel_stride != 1 && of.input.column_stride == 1) {
+    const long reach = of.down.window() * of.input.row_stride + of.across.window() * of.input.column_stride;
+    copied = of.down.padded() || of.across.padded() || of.input.channel_stride != 1 || reach >= 1 << 30;
+    // An odd number of cache lines from one pixel or plane to the next spreads them over the cache's sets.
+    pixel_floats = planar ? 1 : round_up(channels, 16) | 16;
+    const long row_floats = of.across.span() * (planar ? channels : pixel_floats);
+    const long output_rows = max(2, floats / (row_floats * of.down.stride));
+    pixels = min(copied ? round_up(min(output_rows * of.across.outputs, of.pixels()), 6) : of.pixels(), most_pixels);
+    const long touched = pixels / of.across.outputs + 2;
+    const long rows = touched * of.down.stride + (touched / of.down.outputs + 2) * of.down.window();
+    plane_floats = round_up(rows * of.across.span() * pixel_floats + lanes, 16) | 16;
+    scratch_floats = copied ? plane_floats * (planar ? channels : 1) : 0;
+  }
+
+  // `flipped` reverses the order of the taps.
+  __attribute__((noinline)) Cursor stage(float* scratch, int* offsets, long group, Range run, Range channels,
+                                         bool flipped) const {
+    const Axis &down = of.down, &across = of.across;
+    const long first_row = run.begin / across.outputs, last_row = (run.end - 1) / across.outputs;
+    const long first_channel = group * of.input_channels + channels.begin;
+    Images from = of.input;
+    from.data = from.at(0, first_channel, -down.padding, -across.padding);
+    if (copied) {
+      const auto padded_row = [&](long row) { return row / down.outputs * down.span() + row % down.outputs * down.stride; };
+      const Range rows{padded_row(first_row), padded_row(last_row) + down.window()};
+      const long row_floats = across.span() * pixel_floats;
+      for (long row = rows.begin; row < rows.end; ++row)
+        copy_row(scratch + (row - rows.begin) * row_floats, row, first_channel, channels.size());
+      from = {scratch - rows.begin * row_floats, down.span() * row_floats, planar ? plane_floats : 1, row_floats, pixel_floats};
+    }
+    const long taps = of.taps();
+    for (long tap = 0; tap < taps; ++tap) {
+      const long place = flipped ? taps - 1 - tap : tap;
+      offsets[tap] = from.at(0, 0, place / across.taps * down.dilation, place % across.taps * across.dilation) - from.data;
+    }
+    for (long channel = 1; channel < channels.size(); ++channel)
+      for (long tap = 0; tap < taps; ++tap) offsets[channel * taps + tap] = offsets[tap] + channel * from.channel_stride;
+    return {of, from.data, of.output.data + group * of.output_channels,
+            from.batch_stride, from.row_stride * down.stride, from.column_stride * across.stride,
+            first_row / down.outputs, first_row % down.outputs, run.begin % across.outputs};
+  }
+
+  long pixels, scratch_floats;
+
+ private:
+  CE_OUT_OF_LINE void clear(float* to, long floats) {
+    for (long i = 0; i < floats; i += lanes) FirstLanes(floats - i).store(to + i, Vec{});
+  }
+
+  // `row` counts the padded rows of all images. Rows are copied in order, since packing may write zeros past its end.
+  __attribute__((noinline)) void copy_row(float* to, long row, long channel, long channels) const {
+    const long y = row % of.down.span() - of.down.padding, width = of.across.span();
+    const long begin = min(max(0, of.across.padding), width);
+    const long end = y < 0 || y >= of.down.inputs ? begin : max(begin, min(width, of.across.inputs + of.across.padding));
+    const Matrix pixels{of.input.at(row / of.down.span(), channel, y, begin - of.across.padding),
+                        of.input.column_stride, of.input.channel_stride};
+    for (long plane = 0; plane < (planar ? channels : 1); ++plane) {
+      clear(to + plane * plane_floats, begin * pixel_floats);
+      clear(to + plane * plane_floats + end * pixel_floats, (width - end) * pixel_floats);
+    }
+    if (end == begin) return;
+    if (planar) pack(to + begin, plane_floats, pixels.transposed(), channels, end - begin);
+    else pack(to + begin * pixel_floats, pixel_floats, pixels, end - begin, channels);
+  }
+
+  const ConvolutionArguments& of;
+  bool planar, copied;
+  long pixel_floats, plane_floats;
+};
+
+}  // namespace ce

@@ -1,0 +1,54 @@
+// mm, addmm and bmm by register tiles.
+// Needs: matrices.h product.h
+
+namespace ce {
+
+struct Matmul : Product {
+  const MatmulArguments& of;
+  // A transposed left operand is copied: in place, each term of a sum would be a cache miss.
+  static constexpr long copied_rows = 48;
+  bool copies_left = of.left.column_stride > copied_rows;
+  long row_block = copies_left ? copied_rows : rows;
+
+  struct Cursor {
+    const float* left;
+    float* output;
+    long left_stride, output_stride;
+    CE_INLINE void next(const float*& left_row, float*& output_row) {
+      left_row = left, output_row = output;
+      left += left_stride, output += output_stride;
+    }
+  };
+
+  CE_INLINE Matrix right(const Block& block) const {
+    return of.right[block.batch].from(block.channels.begin, block.columns.begin);
+  }
+  CE_INLINE void pack_right(float* to, const Block& block) const {
+    pack_panels(to, right(block), block.channels.size(), block.columns.size());
+  }
+  CE_INLINE Lookahead right_lookahead(const Block& block) const {
+    return {right(block), block.channels.size(), block.columns.size()};
+  }
+
+  CE_INLINE Cursor stage(float* scratch, int* offsets, const Block& block) const {
+    Matrix left = of.left[block.batch].from(block.rows.begin, block.channels.begin);
+    if (copies_left) {
+      pack(scratch, copied_rows, left.transposed(), block.channels.size(), block.rows.size());
+      left = {scratch, 1, copied_rows};
+    }
+    strided_offsets(offsets, block.channels.size(), left.column_stride);
+    float* output = (float*)of.output[block.batch].from(block.rows.begin, 0).data;
+    return {left.data, output, left.row_stride, of.output.row_stride};
+  }
+};
+
+CE_OUT_OF_LINE Status tiled_matmul(const MatmulArguments& of, const Epilogue& epilogue) {
+  const float* prepacked = of.prepacked ? of.right.data : nullptr;
+  Matmul matmul{{of.batches, of.rows, of.columns, of.depth, 1, prepacked, epilogue, 0}, of};
+  if (matmul.copies_left) matmul.block_panels *= 3;  // the copy is made again for each block
+  return matmul.run(matmul.block_floats() + Matmul::copied_rows * matmul.channel_block, multiply_block<Matmul>);
+}
+
+}  // namespace ce
+
+extern "C" int ce_matmul(const ce::MatmulArguments* of) { return ce::run_matmul(*of, ce::tiled_matmul); }

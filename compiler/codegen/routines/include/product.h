@@ -1,0 +1,156 @@
+// The blocking and threading of a matrix product, whatever its operands look like in memory.
+//
+// A thread packs a block of the right operand, which then stays in its level-2 cache, and runs all of its rows past
+// it. A tile needs only two bytes of the left operand a cycle, so that one is read where it lies. Threads share
+// nothing that they write, and meet at no barrier.
+// Needs: tile.h
+
+namespace ce {
+
+#ifndef PF
+#define PF 32
+#endif
+#ifndef DB
+#define DB 512
+#endif
+constexpr long packed_floats = PF * 1024;
+constexpr long deepest_block = DB;
+
+struct Block {
+  long batch;
+  Range rows, columns, channels;
+};
+
+struct Product {
+  long batches, rows, columns;
+  long channels, taps;     // a sum has channels * taps terms, at least one; blocks are cut between channels
+  const float* prepacked;  // the panels of each batch, whole; null to pack them on the fly
+  Epilogue epilogue;
+  long batch_columns;  // how far the epilogue's constants move from one batch to the next
+  long channel_block = even_block(channels, deepest_block / taps);
+  long block_panels = min(max(1, packed_floats / (channel_block * taps * panel_columns)), panels(columns));
+
+  // Computes `block`, and may fetch ahead for `next`, which has no channels at the end of the work.
+  using Multiply = void (*)(const Product& product, float* scratch, const Block& block, const Block& next);
+
+  CE_INLINE static long panels(long columns) { return ceil_div(columns, panel_columns); }
+
+  // The scratch memory that `multiply_block` needs, before what the problem's `stage` does.
+  CE_INLINE long block_floats() const {
+    return round_up(channel_block * taps, lanes) + channel_block * taps * block_panels * panel_columns;
+  }
+
+  CE_INLINE const float* prepacked_panels(const Block& block) const {
+    return prepacked + (block.batch * round_up(columns, lanes) + block.columns.begin) * channels * taps;
+  }
+
+  __attribute__((noinline)) Lookahead prepacked_lookahead(const Block& block) const {
+    const long width = panel_width(block.columns.size());
+    const float* start = prepacked_panels(block) + block.channels.begin * taps * width;
+    const long length = block.channels.size() * taps * width;
+    return {{start, channels * taps * panel_columns, 1}, panels(block.columns.size()), length};
+  }
+
+  // Only the last block of channels finishes the sums.
+  __attribute__((noinline)) Epilogue epilogue_of(const Block& block) const {
+    Epilogue own = block.channels.end == channels ? epilogue : Epilogue{};
+    if (own.scale) own.scale += block.batch * batch_columns;
+    if (own.shift) own.shift += block.batch * batch_columns;
+    return own;
+  }
+
+  __attribute__((noinline)) Status run(long scratch_floats, Multiply multiply) const {
+    const double work = double(batches * rows) * columns * channels * taps;
+    return parallel_with_scratch(work > work_worth_threads, scratch_floats, [&](int thread, int threads, float* scratch) {
+      const Grid grid = choose_grid(threads);
+      const long cells = grid.down * grid.across;
+      const Range tasks = share(batches * cells, thread, threads);
+      Block pending{};
+      for (long task = tasks.begin; task < tasks.end; ++task) {
+        const Range own_rows = share(rows, task % cells / grid.across, grid.down, tile_rows);
+        const Range own = share(columns, task % grid.across, grid.across, panel_columns);
+        const long step = even_block(panels(own.size()), block_panels) * panel_columns;
+        for (long column = own.begin; column < own.end; column += step) {
+          for (long channel = 0; channel < channels; channel += channel_block) {
+            const Range own_columns{column, min(column + step, own.end)};
+            const Block next{task / cells, own_rows, own_columns, {channel, min(channel + channel_block, channels)}};
+            if (pending.channels.end) multiply(*this, scratch, pending, next);
+            pending = next;
+          }
+        }
+      }
+      if (pending.channels.end) multiply(*this, scratch, pending, Block{});
+    });
+  }
+
+ private:
+  struct Grid {
+    long down, across;
+  };
+
+  // Threads that split the rows each pack the same panels, and those that split the columns each read the same rows.
+  // Costs are in tiles: packing a panel takes as long as about three, and fetching a tile's rows a sixth of one.
+  __attribute__((noinline)) Grid choose_grid(long threads) const {
+    const long tiles = ceil_div(rows, tile_rows);
+    Grid best{1, 1};
+    double least = __builtin_inf();
+    for (long across = 1; across <= min(threads, panels(columns)); ++across) {
+      for (long down = 1; down <= min(threads / across, tiles); ++down) {
+        const double own_tiles = ceil_div(tiles, down);
+        const double own_panels = min(ceil_div(panels(columns), across) * panel_columns, columns) / double(panel_columns);
+        const double rounds = ceil_div(batches * down * across, threads);
+        const double cost = rounds * (own_tiles * own_panels + 3 * own_panels + own_tiles / 6);
+        if (cost < least) least = cost, best = {down, across};
+      }
+    }
+    return best;
+  }
+};
+
+// The usual way to compute a block. A Problem derives from Product, and has:
+//   long row_block
+//   void pack_right(float* to, Block)                 panels, as pack_panels makes them
+//   Lookahead right_lookahead(Block)                  what pack_right will read
+//   Cursor stage(float* scratch, int* offsets, Block) the left operand of at most `row_block` rows
+//   Cursor::next(const float*& left, float*& output)  the bases of one row after another
+template <class Problem>
+void multiply_block(const Product& product, float* scratch, const Block& block, const Block& next) {
+  const Problem& problem = static_cast<const Problem&>(product);
+  int* const offsets = (int*)scratch;
+  float* const packed = scratch + round_up(problem.channel_block * problem.taps, lanes);
+  const long depth = block.channels.size() * problem.taps, end_column = block.columns.end;
+  const float* panels = packed;
+  long panel_depth = depth, first_term = 0;
+  if (problem.prepacked) {
+    panels = problem.prepacked_panels(block);
+    panel_depth = problem.channels * problem.taps;
+    first_term = block.channels.begin * problem.taps;
+  } else {
+    problem.pack_right(packed, block);
+  }
+  Lookahead lookahead = problem.prepacked ? problem.prepacked_lookahead(next) : problem.right_lookahead(next);
+  const long tiles = ceil_div(block.rows.size(), tile_rows) * Product::panels(block.columns.size());
+  lookahead.spread_over(tiles * ceil_div(depth, longest_chain));
+  const Epilogue epilogue = problem.epilogue_of(block);
+
+  Tile tile;
+  float* outputs[tile_rows];
+  for (Block part = block; part.rows.begin < block.rows.end; part.rows.begin = part.rows.end) {
+    part.rows.end = min(part.rows.begin + problem.row_block, block.rows.end);
+    auto cursor = problem.stage(scratch + problem.block_floats(), offsets, part);
+    for (long row = part.rows.begin; row < part.rows.end; row += tile_rows) {
+      const long count = min(tile_rows, part.rows.end - row);
+      for (long r = 0; r < count; ++r) cursor.next(tile.rows[r], outputs[r]);
+      for (long r = count; r < tile_rows; ++r) tile.rows[r] = tile.rows[0];
+      const float* panel = panels;
+      for (long column = block.columns.begin; column < end_column; column += panel_columns) {
+        const long width = panel_width(end_column - column);
+        multiply_tile(tile, offsets, depth, panel + first_term * width, width, lookahead);
+        store_tile(tile, outputs, count, column, min(width, end_column - column), block.channels.begin > 0, epilogue);
+        panel += panel_depth * panel_columns;
+      }
+    }
+  }
+}
+
+}  // namespace ce

@@ -1,0 +1,102 @@
+// Products with very few rows, as in decoding one token. Reading the right operand is all of their cost, so it is
+// read once, where it lies, in the order of memory.
+// Needs: pack.h epilogue.h
+
+namespace ce {
+
+constexpr int thin_rows = vector_registers == 32 ? 4 : 2;  // taken at once
+
+// sums[r][c] = left[r] . right[:, c], for a right operand whose columns are contiguous.
+template <int rows>
+CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long count, Matrix right, long depth,
+                                long columns) {
+  constexpr int together = 4;
+  const float* lefts[rows];
+  CE_UNROLLED for (int r = 0; r < rows; ++r) lefts[r] = left.from(min(r, count - 1), 0).data;
+  for (long column = 0; column < columns; column += together) {
+    Vec partial[rows][together] = {};
+    const float* rights[together];
+    CE_UNROLLED for (int c = 0; c < together; ++c) rights[c] = right.from(0, min(column + c, columns - 1)).data;
+    for (long k = 0; k < depth; k += lanes) {
+      const FirstLanes part(depth - k);
+      Vec x[rows];
+      CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = part.load(lefts[r] + k);
+      CE_UNROLLED for (int c = 0; c < together; ++c) {
+        const Vec y = part.load(rights[c] + k);
+        CE_UNROLLED for (int r = 0; r < rows; ++r) partial[r][c] = multiply_add(x[r], y, partial[r][c]);
+      }
+    }
+    Vec folded[rows];
+    CE_UNROLLED for (int r = 0; r < rows; ++r) {  // four vectors into one, with lane i holding a part of sum i % 4
+      Vec(&p)[together] = partial[r];
+      swap_blocks<1>(p[0], p[1], AllLanes{});
+      swap_blocks<1>(p[2], p[3], AllLanes{});
+      Vec low = p[0] + p[1], high = p[2] + p[3];
+      swap_blocks<2>(low, high, AllLanes{});
+      folded[r] = low + high;
+    }
+    for (long r = 0; r < count; ++r) {
+      typedef float Four __attribute__((vector_size(16)));
+      Four total = ((const Four*)&folded[r])[0];
+      CE_UNROLLED for (int i = 1; i < lanes / together; ++i) total += ((const Four*)&folded[r])[i];
+      *(Four*)(sums + r * stride + column) += total;
+    }
+  }
+}
+
+// sums[r] = sum over k of left[r][k] * right[k], for a right operand whose rows are contiguous.
+CE_OUT_OF_LINE void add_rows(float* sums, long stride, Matrix left, long count, Matrix right, long depth, long columns) {
+  constexpr int together = 8;
+  for (long k = 0; k < depth;) {
+    const long terms = depth - k >= together ? together : 1;
+    for (long r = 0; r < count; ++r) {
+      float* const to = sums + r * stride;
+      const float* const from = right.from(k, 0).data;
+      Vec x[together];
+      CE_UNROLLED for (int i = 0; i < together; ++i) x[i] = splat(*left.from(r, i < terms ? k + i : k).data);
+      for (long column = 0; column < columns; column += lanes) {
+        const FirstLanes part(columns - column);
+        Vec sum = x[0] * part.load(from + column);
+        if (terms == together) {
+          CE_UNROLLED for (int i = 1; i < together; ++i)
+            sum = multiply_add(x[i], part.load(from + i * right.row_stride + column), sum);
+        }
+        store(to + column, load(to + column) + sum);
+      }
+    }
+    k += terms;
+  }
+}
+
+// `scratch` holds 2 * rows * round_up(columns, lanes) floats.
+CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left, Matrix right, long rows, long depth,
+                                 Range columns, const Epilogue& epilogue, float* scratch) {
+  const long count = columns.size(), stride = round_up(count, lanes);
+  const bool by_dots = right.row_stride == 1 && left.column_stride == 1;
+  // Each piece adds a few dozen terms to a sum, and the pieces are then added up, which keeps rounding errors small.
+  const long piece = by_dots ? 64 * lanes : 128;
+  float *const sums = scratch, *const totals = scratch + rows * stride;
+  for (long i = 0; i < 2 * rows * stride; i += lanes) store(scratch + i, Vec{});
+  for (long k = 0; k < depth; k += piece) {
+    const long terms = min(piece, depth - k);
+    const Matrix block = right.from(k, columns.begin);
+    if (!by_dots) {
+      add_rows(sums, stride, left.from(0, k), rows, block, terms, count);
+    } else {
+      for (long row = 0; row < rows; row += thin_rows)
+        (rows - row == 1 ? dot_columns<1> : dot_columns<thin_rows>)(
+            sums + row * stride, stride, left.from(row, k), min(thin_rows, rows - row), block, terms, count);
+    }
+    for (long i = 0; i < rows * stride; i += lanes) {
+      store(totals + i, load(totals + i) + load(sums + i));
+      store(sums + i, Vec{});
+    }
+  }
+  for (long column = 0; column < count; column += lanes) {
+    const ColumnEpilogue finish(epilogue, columns.begin + column, count - column);
+    for (long row = 0; row < rows; ++row)
+      finish.store(output + row * output_stride + columns.begin + column, load(totals + row * stride + column));
+  }
+}
+
+}  // namespace ce

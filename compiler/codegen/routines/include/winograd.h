@@ -1,0 +1,177 @@
+// 3x3 convolutions of stride 1 by Winograd's F(2x2, 3x3): 16 products for a square of four outputs, in place of 36.
+//
+// Its sums are nine times shorter than the direct ones, which makes up for the rounding in its transforms. Larger
+// squares would be faster still, but their error is several times eager's. The transforms subtract inputs, which
+// turns an infinity into NaN, so a result that is not finite is computed again directly.
+// Needs: convolution.h
+
+namespace ce {
+
+#ifndef WC
+#define WC 64
+#endif
+constexpr long winograd_channels = WC;  // with a panel, 256 KiB of transformed filters
+constexpr int points = 16;
+
+struct Winograd : FilterProduct {
+  long squares_down = ceil_div(of.down.outputs, 2), squares_across = ceil_div(of.across.outputs, 2);
+  mutable bool all_finite = true;
+
+  // Scratch memory, in this order. The odd line keeps the 16 streams of a transform in different cache sets.
+  static constexpr long filter_stride = winograd_channels * panel_columns + 16;
+  static constexpr long input_stride = tile_rows * winograd_channels + 16;
+  static constexpr long packed_channels = 16, packed_floats = packed_channels * 9 * panel_columns;
+  static constexpr long scratch_floats = points * (filter_stride + input_stride) + packed_floats;
+
+  struct Square {
+    long image, row, column;
+  };
+
+  // to[point][channel][column] = G g G^T
+  __attribute__((noinline)) void transform_filters(float* to, float* packed, const Block& block, long width) const {
+    for (Block part = block; part.channels.begin < block.channels.end; part.channels.begin = part.channels.end) {
+      part.channels.end = min(part.channels.begin + packed_channels, block.channels.end);
+      const float* from = packed;
+      if (prepacked) from = prepacked_panels(part) + part.channels.begin * 9 * width;
+      else pack_right(packed, part);
+      const long step = flipped ? -width : width;
+      if (flipped) from += 8 * width;
+      for (long channel = 0; channel < part.channels.size(); ++channel, from += 8 * width) {
+        for (long v = 0; v < width; v += lanes, from += lanes, to += lanes) {
+          Vec half[4][3];
+          CE_UNROLLED for (int x = 0; x < 3; ++x) {
+            const Vec top = load(from + x * step), middle = load(from + (3 + x) * step);
+            const Vec bottom = load(from + (6 + x) * step), ends = top + bottom;
+            half[0][x] = top, half[1][x] = (ends + middle) * 0.5f, half[2][x] = (ends - middle) * 0.5f, half[3][x] = bottom;
+          }
+          CE_UNROLLED for (int y = 0; y < 4; ++y) {
+            const Vec ends = half[y][0] + half[y][2];
+            store(to + (4 * y + 0) * filter_stride, half[y][0]);
+            store(to + (4 * y + 1) * filter_stride, (ends + half[y][1]) * 0.5f);
+            store(to + (4 * y + 2) * filter_stride, (ends - half[y][1]) * 0.5f);
+            store(to + (4 * y + 3) * filter_stride, half[y][2]);
+          }
+        }
+      }
+    }
+  }
+
+  // to[point][channel] = B^T d B
+  __attribute__((noinline)) void transform_inputs(float* to, const Block& block, const Square& square) const {
+    alignas(64) static const float padding[winograd_channels] = {};
+    const long top = square.row - of.down.padding, left = square.column - of.across.padding;
+    const float* corner = of.input.at(square.image, block.batch * channels + block.channels.begin, top, left);
+    const float* pixels[4][4];
+    for (long y = 0; y < 4; ++y) {
+      const bool row_exists = (unsigned long)(top + y) < (unsigned long)of.down.inputs;
+      CE_UNROLLED for (long x = 0; x < 4; ++x) {
+        const bool exists = row_exists & ((unsigned long)(left + x) < (unsigned long)of.across.inputs);
+        pixels[y][x] = exists ? corner + y * of.input.row_stride + x * of.input.column_stride : padding;
+      }
+    }
+    const long count = block.channels.size();
+    for (long channel = 0; channel < count; channel += lanes, to += lanes) {
+      const FirstLanes part(count - channel);
+      Vec half[4][4];
+      CE_UNROLLED for (int x = 0; x < 4; ++x) {
+        const Vec second = part.load(pixels[1][x] + channel), third = part.load(pixels[2][x] + channel);
+        half[0][x] = part.load(pixels[0][x] + channel) - third, half[1][x] = second + third;
+        half[2][x] = third - second, half[3][x] = second - part.load(pixels[3][x] + channel);
+      }
+      CE_UNROLLED for (int y = 0; y < 4; ++y) {
+        store(to + (4 * y + 0) * input_stride, half[y][0] - half[y][2]);
+        store(to + (4 * y + 1) * input_stride, half[y][1] + half[y][2]);
+        store(to + (4 * y + 2) * input_stride, half[y][2] - half[y][1]);
+        store(to + (4 * y + 3) * input_stride, half[y][1] - half[y][3]);
+      }
+    }
+  }
+
+  // Writes A^T m A for row r of the tiles. Returns zeros if all was finite.
+  __attribute__((noinline)) Vec transform_sums(const Tile* tiles, long r, const Block& block, const Square& square,
+                                               const Epilogue& epilogue) const {
+    float* const corner = of.output.at(square.image, block.batch * columns, square.row, square.column);
+    const long rows = min(2, of.down.outputs - square.row), pixels = min(2, of.across.outputs - square.column);
+    const long row_stride = of.output.row_stride, column_stride = of.output.column_stride, end = block.columns.end;
+    const bool accumulate = block.channels.begin > 0;
+    Vec check{};
+    for (long v = 0, column = block.columns.begin; column < end; ++v, column += lanes) {
+      const FirstLanes part(end - column);
+      const ColumnEpilogue finish(epilogue, column, part);
+      Vec half[2][4];
+      CE_UNROLLED for (int x = 0; x < 4; ++x) {
+        const Vec second = tiles[4 + x].sums[r][v], third = tiles[8 + x].sums[r][v];
+        half[0][x] = tiles[x].sums[r][v] + (second + third);
+        half[1][x] = (second - third) - tiles[12 + x].sums[r][v];
+      }
+      CE_UNROLLED for (int y = 0; y < 2; ++y) {
+        const Vec sums[2] = {half[y][0] + (half[y][1] + half[y][2]), (half[y][1] - half[y][2]) - half[y][3]};
+        CE_UNROLLED for (int x = 0; x < 2; ++x) {
+          if (y >= rows || x >= pixels) continue;
+          float* to = corner + y * row_stride + x * column_stride + column;
+          check = multiply_add(sums[x], Vec{}, check);
+          finish.store(to, accumulate ? sums[x] + part.load(to) : sums[x]);
+        }
+      }
+    }
+    return check;
+  }
+
+  // A block's rows are squares, and its columns one panel.
+  static void multiply(const Product& product, float* scratch, const Block& block, const Block& next) {
+    const Winograd& self = static_cast<const Winograd&>(product);
+    float *const filters = scratch, *const inputs = filters + points * filter_stride;
+    const long width = panel_width(block.columns.size()), depth = block.channels.size();
+    self.transform_filters(filters, inputs + points * input_stride, block, width);
+    Lookahead lookahead = self.prepacked ? self.prepacked_lookahead(next) : self.right_lookahead(next);
+    lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * points);
+    const Epilogue epilogue = self.epilogue_of(block);
+    alignas(64) int offsets[winograd_channels];
+    strided_offsets(offsets, depth, 1);
+
+    Tile tiles[points];
+    Square squares[tile_rows];
+    const long first_row = block.rows.begin / self.squares_across;
+    Square at{first_row / self.squares_down, first_row % self.squares_down * 2, block.rows.begin % self.squares_across * 2};
+    Vec check{};
+    for (long row = block.rows.begin; row < block.rows.end; row += tile_rows) {
+      const long count = min(tile_rows, block.rows.end - row);
+      for (long r = 0; r < count; ++r) {
+        self.transform_inputs(inputs + r * winograd_channels, block, squares[r] = at);
+        if ((at.column += 2) >= self.of.across.outputs) at.column = 0, at.row += 2;
+        if (at.row >= self.of.down.outputs) at.row = 0, ++at.image;
+      }
+      for (long point = 0; point < points; ++point) {
+        for (long r = 0; r < tile_rows; ++r)
+          tiles[point].rows[r] = inputs + point * input_stride + min(r, count - 1) * winograd_channels;
+        multiply_tile(tiles[point], offsets, depth, filters + point * filter_stride, width, lookahead);
+      }
+      for (long r = 0; r < count; ++r) check += self.transform_sums(tiles, r, block, squares[r], epilogue);
+    }
+    if (sum_of_lanes(check) != 0) __atomic_store_n(&self.all_finite, false, __ATOMIC_RELAXED);
+  }
+};
+
+// With fewer squares, transforming the filters costs more than it saves. With fewer channels, the other transforms do.
+constexpr long fewest_squares = 12, fewest_winograd_channels = 16;
+
+CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
+  const ConvolutionArguments& of = product.of;
+  const auto fits = [](const Axis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
+  Winograd winograd{product};
+  winograd.rows = of.images * winograd.squares_down * winograd.squares_across;
+  winograd.channel_block = min(round_up(even_block(product.channels, winograd_channels), lanes), winograd_channels);
+  winograd.block_panels = 1;
+  if (fits(of.down) && fits(of.across) && of.input.channel_stride == 1 && winograd.rows >= fewest_squares &&
+      2 * winograd.rows <= product.rows && min(product.channels, product.columns) >= fewest_winograd_channels) {
+    const Status status = winograd.run(Winograd::scratch_floats, Winograd::multiply);
+    if (status != done || winograd.all_finite) return status;
+  }
+  return convolve_directly(product);
+}
+
+}  // namespace ce
+
+extern "C" int ce_winograd(const ce::ConvolutionArguments* of) {
+  return ce::run_convolution(*of, ce::convolve_by_winograd);
+}
