@@ -24,6 +24,10 @@ _COLUMNS = {
     "kernels": "graph name target ops lines source bytes seconds registers spill_bytes shared_bytes occupancy",
     "library_calls": "graph op reason",
     "paddings": "graph shape padded_shape padded seconds padded_seconds cached",
+    "memory": "graph step label bytes",
+    "timings": "eager_seconds compiled_seconds speedup bandwidth peak_flops",
+    "checks": "agrees graph node op file line error nearer",
+    "notes": "table note",
 }
 COLUMNS = {table: tuple(columns.split()) for table, columns in _COLUMNS.items()}
 

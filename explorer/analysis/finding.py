@@ -1,0 +1,41 @@
+"""A finding, and the model of cost that ranks findings.
+
+Findings are ranked by the seconds that they would cost the recorded calls on a nominal machine. That is computed
+from counts and bytes alone, so the same program ranks the same way on a busy machine and with a warm cache.
+The nominal figure is never shown: what a finding says it cost was counted or measured.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from explorer.analysis.wording import duration
+
+# Orders of magnitude on two cores of a server, which is all that ranking needs.
+COMPILE_SECONDS = 0.2
+COMPILE_SECONDS_PER_OP = 0.002
+BREAK_SECONDS = 100e-6
+UNCOMPILED_CALL_SECONDS = 1e-3
+BYTES_PER_SECOND = 10e9
+
+# A wrong answer or a hang comes before any loss of time.
+FAULT = 1e12
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # "recompile", "break", "uncompiled", "fusion", "library", "spill", "mismatch" or "rank"
+    title: str
+    cost: str  # in counts and bytes
+    advice: str
+    weight: float
+    model: str
+    position: int  # of its history in the report
+    file: str | None = None
+    line: int | None = None
+    place: str = ""  # `file` and `line` as they are shown
+    code: str = ""
+    seconds: float | None = None  # lost, where that was measured
+    subject: dict[str, Any] = field(default_factory=dict)  # what the views select: graph, nodes, kernel, fix
+
+    def cost_text(self, timings: bool = True) -> str:
+        return f"{self.cost}, {duration(self.seconds)} lost" if timings and self.seconds else self.cost

@@ -1,0 +1,175 @@
+"""What is wrong with a run, in the words of the user's code, the dearest first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from compiler.records.tables import Row
+from explorer.analysis import finding as nominal
+from explorer.analysis.finding import Finding
+from explorer.analysis.ranks import rank_findings
+from explorer.analysis.recompiles import causes, compile_seconds
+from explorer.analysis.snapshot import Snapshot, launched, total
+from explorer.analysis.wording import counted, listed, op_label, shortened, size, times
+
+# A few vectors parked on the stack stay in the first-level cache, and cost nothing that can be measured.
+HARMLESS_CPU_SPILL_BYTES = 2048
+# A thread of a GPU kernel moves about this much, so a spill of this size doubles the kernel's traffic.
+BYTES_PER_GPU_THREAD = 64
+
+
+def rank_all(models: list[Snapshot]) -> list[Finding]:
+    finders = (_mismatches, _recompiles, _breaks, _uncompiled, _refusals, _library_calls, _spills)
+    found = [finding for model in models for finder in finders for finding in finder(model)]
+    return sorted(_once_for_all_ranks(found, models) + rank_findings(models), key=lambda finding: -finding.weight)
+
+
+def _once_for_all_ranks(found: list[Finding], models: list[Snapshot]) -> list[Finding]:
+    distinct: dict[tuple[Any, ...], Finding] = {}
+    for finding in found:
+        history = models[finding.position].history
+        owner = finding.position if history.rank is None else (history.model, history.engine)
+        distinct.setdefault((owner, finding.title, finding.file, finding.line), finding)
+    return list(distinct.values())
+
+
+def _at(model: Snapshot, row: Row) -> dict[str, Any]:
+    """The fields of a finding that say where it is."""
+    file, line = row.get("file"), row.get("line")
+    place = {"file": file, "line": line, "place": model.place(file, line), "code": model.code(file, line)}
+    return {"model": model.title, "position": model.position, **place}
+
+
+def _calls(model: Snapshot) -> int:
+    return model.figure("calls") or 1
+
+
+def _grouped(rows: list[Row], *columns: str) -> list[list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(column) for column in columns), []).append(row)
+    return list(groups.values())
+
+
+def _mismatches(model: Snapshot) -> Iterator[Finding]:
+    if not model["checks"] or model["checks"][-1]["agrees"] is not False:
+        return
+    check = model["checks"][-1]
+    error = check["error"]
+    nearer = f"The {check['nearer']} result is nearer to float64. " if check["nearer"] else ""
+    yield Finding(
+        "mismatch",
+        f"{op_label(check['op']) if check['op'] else 'The result'} is the first to differ from eager",
+        f"off by {error:.3g}" if isinstance(error, int | float) else str(error or "another result"),
+        nearer + 'Run with backend="eager" to confirm that the generated code is the cause.',
+        nominal.FAULT,
+        **_at(model, check),
+        subject={"graph": check["graph"], "nodes": [check["node"]]},
+    )
+
+
+def _recompiles(model: Snapshot) -> Iterator[Finding]:
+    for cause in causes(model):
+        row, count = cause.rows[-1], len(cause.rows)
+        values = listed([shortened(str(value), 24) for value in cause.values], " → ")
+        ops = sum(graph["ops"] or 0 for graph in model["graphs"] if graph["compilation"] in cause.compilations)
+        yield Finding(
+            "recompile",
+            f"{cause.subject} changed" + (f": {values}" if values else ""),
+            counted(count, "recompile"),
+            row["hint"] or "Keep it the same from call to call.",
+            count * nominal.COMPILE_SECONDS + ops * nominal.COMPILE_SECONDS_PER_OP,
+            **_at(model, row),
+            seconds=compile_seconds(model, cause.compilations),
+            subject={"compilations": cause.compilations, "fix": row.get("fix")},
+        )
+
+
+def _breaks(model: Snapshot) -> Iterator[Finding]:
+    for rows in _grouped(model["breaks"], "file", "line", "reason"):
+        count = total(row.get("count") for row in rows)
+        yield Finding(
+            "break",
+            f"Graph break: {rows[0]['reason']}",
+            "splits the graph" + (f", reached {times(count)}" if count else ""),
+            rows[0]["hint"] or "Move it out of the compiled code.",
+            nominal.COMPILE_SECONDS + (count or _calls(model)) * nominal.BREAK_SECONDS,
+            **_at(model, rows[0]),
+            seconds=total(row.get("seconds") for row in rows),
+        )
+
+
+def _uncompiled(model: Snapshot) -> Iterator[Finding]:
+    for rows in _grouped(model["uncompiled"], "function", "reason"):
+        calls = total(row["calls"] for row in rows)
+        yield Finding(
+            "uncompiled",
+            f"{rows[0]['function']} ran uncompiled: {rows[0]['reason']}",
+            f"{counted(calls, 'call')} at eager's speed" if calls else "runs at eager's speed",
+            rows[0].get("hint") or "The results are eager's. Remove the cause to have this code compiled.",
+            # Less than the recompiles that used up a limit, which are the thing to fix.
+            nominal.COMPILE_SECONDS * (1 - 0.5 / (1 + (calls or 1) * nominal.UNCOMPILED_CALL_SECONDS)),
+            **_at(model, rows[0]),
+        )
+
+
+def _refusals(model: Snapshot) -> Iterator[Finding]:
+    """A refusal has a hint only if the user can do something about it."""
+    avoidable = [row for row in model["fusions"] if not row["fused"] and row.get("hint")]
+    for rows in _grouped(avoidable, "rule", "file", "line"):
+        # A recompile repeats the decision in a new graph, but a call runs only one of them.
+        latest = [row for row in rows if row["graph"] == rows[-1]["graph"]]
+        lost = total(row.get("bytes_lost") for row in latest)
+        worst = max(latest, key=lambda row: row.get("bytes_lost") or 0)
+        yield Finding(
+            "fusion",
+            f"Not fused: {worst['reason']}",
+            f"{size(lost)} through memory in each call" if lost else counted(len(latest), "more kernel"),
+            worst["hint"],
+            (lost or 0) * _calls(model) / nominal.BYTES_PER_SECOND,
+            **_at(model, worst),
+            subject={"graph": worst["graph"], "nodes": [worst["producer"], worst["consumer"]]},
+        )
+
+
+def _library_calls(model: Snapshot) -> Iterator[Finding]:
+    unexpected = [row for row in model["library_calls"] if row.get("expected") is False]
+    for rows in _grouped(unexpected, "op", "file", "line"):
+        latest = [row for row in rows if row["graph"] == rows[-1]["graph"]]
+        row = latest[0]
+        yield Finding(
+            "library",
+            f"{op_label(row['op'])} is left to ATen: {row['reason']}",
+            f"{counted(len(latest), 'call')} that nothing can fuse with",
+            row.get("hint") or "If it is hot, write it with ops that the compiler generates code for.",
+            sum(each.get("bytes") or 0 for each in latest) * _calls(model) / nominal.BYTES_PER_SECOND,
+            **_at(model, row),
+            subject={"graph": row["graph"], "nodes": [row.get("node")]},
+        )
+
+
+def _spills(model: Snapshot) -> Iterator[Finding]:
+    for rows in _grouped(model["kernels"], "name", "target", "spill_bytes"):
+        kernel = rows[-1]
+        spilled = kernel["spill_bytes"] or 0
+        on_cpu = kernel["target"] == "cpu"
+        if spilled <= (HARMLESS_CPU_SPILL_BYTES if on_cpu else 0):
+            continue
+        file, line = (kernel["lines"] or [[None, None]])[0][:2]
+        traffic = (launched(kernel, "bytes") or 0) * (1 if on_cpu else 2 + spilled / BYTES_PER_GPU_THREAD)
+        yield Finding(
+            "spill",
+            f"Kernel {kernel['name']} spills registers on {kernel['target']}",
+            f"{size(spilled)} spilled " + ("to the stack" if on_cpu else "by each thread"),
+            _spill_advice(kernel),
+            traffic * _calls(model) / nominal.BYTES_PER_SECOND,
+            **_at(model, {"file": file, "line": line}),
+            subject={"graph": kernel["graph"], "kernel": kernel["name"], "target": kernel["target"]},
+        )
+
+
+def _spill_advice(kernel: Row) -> str:
+    if kernel.get("suggested_launch"):
+        return f"launch={kernel['suggested_launch']} builds it with no spill."
+    if kernel["target"] == "cpu":
+        return "It keeps more values alive than there are registers. Split it, in the Fusions view, to compare."
+    return "Give it more warps or a smaller block, with launch={'num_warps': ..., 'block': ...}."

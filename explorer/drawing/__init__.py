@@ -1,0 +1,1 @@
+"""Pictures of a report: graphs through an FxGraphDrawer subclass, and plotly figures."""

@@ -1,0 +1,173 @@
+"""What one picture of a graph holds: boxes, the frames around them, and arrows. It has no positions yet."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from compiler.records.tables import Row
+from explorer.analysis.wording import counted, op_label, printable, shortened
+from explorer.drawing.folding import Group, Op, module_title
+
+# Groups are opened, outermost first, while the picture stays within this many boxes.
+BOX_BUDGET = 40
+# Layout pays for each rank that an edge crosses: 1,000 nodes of a training graph take over 12 s with every edge,
+# and 0.2 s without these.
+LONGEST_EDGE = 20
+MOST_PORTS = 6
+MOST_CHARACTERS = 36
+
+_DTYPE_WORDS = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+@dataclass
+class Box:
+    name: str
+    kind: str  # "op", "input", "output", "port" (a value from outside the picture), or a folded group's kind
+    title: str
+    detail: str
+    members: list[int]  # positions in the rows
+    frame: int | None = None
+    opens: int | None = None  # the number of the group that it folds
+    notes: list[str] = field(default_factory=list)  # further lines of its label
+    far_inputs: int = 0  # edges that are too long to draw
+    far_outputs: int = 0
+
+
+@dataclass
+class Frame:
+    kind: str
+    title: str
+    parent: int | None = None
+    opens: int | None = None
+
+
+@dataclass
+class Picture:
+    boxes: list[Box] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
+    edges: list[tuple[int, int]] = field(default_factory=list)
+
+
+def picture_of(rows: list[Row], scope: Group, unfolded: bool = False) -> Picture:
+    """The inside of one group, with as many of its own groups open as will read well, or with all of them."""
+    picture = Picture()
+    _add_children(picture, scope, set(scope.groups()) if unfolded else _opened(scope), frame=None)
+    _connect(picture, rows)
+    _cut_long_edges(picture)
+    return picture
+
+
+def _opened(scope: Group) -> set[Group]:
+    opened = set()
+    boxes = len(scope.children)
+    waiting = deque(scope.children)
+    while waiting:
+        group = waiting.popleft()
+        if isinstance(group, Group) and group.like is None and boxes + len(group.children) - 1 <= BOX_BUDGET:
+            opened.add(group)
+            boxes += len(group.children) - 1
+            waiting += group.children
+    return opened
+
+
+def _add_children(picture: Picture, group: Group, opened: set[Group], frame: int | None) -> None:
+    for child in group.children:
+        if isinstance(child, Op):
+            picture.boxes.append(op_box(child.row, child.members, frame))
+        elif child not in opened:
+            picture.boxes.append(_folded_box(child, frame))
+        elif child.kind in ("repeat", "slice"):
+            _add_children(picture, child, opened, frame)
+        else:
+            picture.frames.append(Frame(child.kind, _fitted(child.title), frame, child.number))
+            _add_children(picture, child, opened, len(picture.frames) - 1)
+
+
+def op_box(row: Row, members: list[int], frame: int | None = None) -> Box:
+    name = str(row["node"])
+    kind = row["op"] if row["op"] in ("input", "output") else "op"
+    title = name if kind == "input" else op_label(row["op"])
+    return Box(name, kind, _fitted(title), _fitted(type_text(row)), members, frame)
+
+
+def _folded_box(group: Group, frame: int | None) -> Box:
+    ops = list(group.ops())
+    detail = counted(sum(op.row["op"] not in ("input", "output") for op in ops), "op")
+    if group.kind == "repeat":
+        detail = f"{sum(each.like == group.like for each in _layers(group))} more like {group.like}"
+    elif group.like:
+        detail = f"like {group.like}"
+    members = [member for op in ops for member in op.members]
+    return Box(f"group {group.number}", group.kind, _fitted(group.title), _fitted(detail), members, frame, group.number)
+
+
+def _layers(group: Group) -> list[Group]:
+    inner = [child for child in group.children if isinstance(child, Group)]
+    return [layer for child in inner for layer in (_layers(child) if child.kind == "slice" else [child])]
+
+
+def _connect(picture: Picture, rows: list[Row]) -> None:
+    position_of = {row["node"]: position for position, row in enumerate(rows)}
+    owner = {member: index for index, box in enumerate(picture.boxes) for member in box.members}
+    edges: dict[tuple[int, int], None] = {}
+    ports = 0
+    for head, box in enumerate(list(picture.boxes)):
+        names = (name for member in box.members for name in rows[member]["inputs"] or ())
+        for source in [position_of[name] for name in names if name in position_of]:
+            if rows[source].get("parameter"):
+                continue
+            if source not in owner and ports < MOST_PORTS:
+                ports += 1
+                owner[source] = len(picture.boxes)
+                picture.boxes.append(_port(rows[source], source))
+            if source not in owner:
+                box.far_inputs += 1
+            elif owner[source] != head:
+                edges[owner[source], head] = None
+    picture.edges = list(edges)
+
+
+def _port(row: Row, position: int) -> Box:
+    box = op_box(row, [position])
+    box.kind = "port"
+    if row["module"] and row["op"] != "input":
+        box.title = _fitted(f"{box.title} in {module_title(row['module'].split('.'))}")
+    return box
+
+
+def _cut_long_edges(picture: Picture) -> None:
+    """A box without inputs is drawn just above its first user, wherever that is."""
+    rank: dict[int, int] = {}
+    fed = {head for _, head in picture.edges}
+    for tail, head in picture.edges:  # in the order of their heads, which is program order
+        rank[head] = max(rank.get(head, 0), rank.get(tail, 0) + 1)
+    for tail, head in picture.edges:
+        if tail not in fed:
+            rank[tail] = min(rank.get(tail, rank[head]), rank[head] - 1)
+    kept = []
+    for tail, head in picture.edges:
+        if rank[head] - rank[tail] > LONGEST_EDGE:
+            picture.boxes[tail].far_outputs += 1
+            picture.boxes[head].far_inputs += 1
+        else:
+            kept.append((tail, head))
+    picture.edges = kept
+
+
+def type_text(row: Row) -> str:
+    """Such as `f32[8, s0]`."""
+    dtype: Any = row["dtype"]
+    shape: Any = row["shape"]
+    if isinstance(dtype, list):
+        dtype = dtype[0] if dtype else None
+    if isinstance(shape, list) and shape and isinstance(shape[0], list):
+        shape = shape[0]
+    name = str(dtype or "").removeprefix("torch.")
+    for word, short in _DTYPE_WORDS.items():
+        if name.startswith(word) and name != word:
+            name = short + name.removeprefix(word)
+    return f"{name}[{', '.join(map(str, shape))}]" if isinstance(shape, list) else name
+
+
+def _fitted(text: str) -> str:
+    return shortened(printable(" ".join(text.split())), MOST_CHARACTERS)

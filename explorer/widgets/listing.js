@@ -1,0 +1,126 @@
+// One kernel's code: its source, and each form that the toolchain made of it. Comments link it to the user's lines.
+
+import { button, download, empty, fill, h, light, load, menu, scrollTo, segments } from "./dom.js";
+import { counted, duration, known, size } from "./format.js";
+import { codeLine, languageOf, tokenLines } from "./highlight.js";
+import { kernelKey, lineKey } from "./model.js";
+
+// The browser takes a second over this many lines. The rest is in the download.
+const MOST_LINES = 4000;
+const PLACE = /([^\s:"'/\\(,]+):(\d+)/g;
+
+export function listingView(app, candidates = () => app.model.kernels) {
+  const { model } = app;
+  const header = h("header");
+  const code = h(".code");
+  const pane = h(".pane.listing", {}, header, code);
+  let shown = { lines: [] };
+
+  async function show(kernel, wanted = app.state.listing) {
+    const forms = formsOf(app, kernel);
+    const form = forms.includes(wanted) ? wanted : forms[0];
+    const current = (shown = { kernel, lines: [] });
+    const choose = (chosen) => app.select(model.selectKernel(chosen), pane);
+    const switchTo = (chosen) => show(kernel, (app.state.listing = chosen)).then(() => highlight(app.selection));
+    const save = () => current.text && download(`${kernel.name}.${suffix(form, current.text)}`, current.text, "text/plain");
+    const options = [...new Set([...candidates(), kernel])].map((each) => [each, title(model, each)]);
+    pane.style.setProperty("--hue", model.hues.get(kernel.name));
+    fill(
+      header,
+      h("h3", {}, h("i.swatch"), "Kernel"),
+      menu("Kernel", options, kernel, choose),
+      h("span.muted.grow", {}, facts(kernel)),
+      forms.length > 1 && segments("Form", forms.map((each) => [each, each]), form, switchTo),
+      button("↓", save, { title: "Download this code", "aria-label": "Download this code" }),
+    );
+    await load(code, async () => {
+      if (!form) return empty("This kernel's code is unknown.");
+      current.text = await textOf(app, kernel, form);
+      current.lines = linkedLines(app, pane, kernel, current.text, form);
+      return codeBlock(current.lines.map(({ element }) => element), current.text);
+    });
+    code.scrollTop = 0;
+  }
+
+  function highlight({ lines, focus }) {
+    // When the whole kernel is chosen, lighting every line of it would say nothing.
+    const isNarrow = focus.node || focus.kernel !== shown.kernel || shown.lines.some(({ key }) => key && !lines.has(key));
+    const lit = shown.lines.filter(({ element, key }) => light(element, isNarrow && lines.has(key)));
+    return lit[0]?.element;
+  }
+
+  app.onSelect(async (selection, source) => {
+    const { focus, kernels } = selection;
+    const isLit = shown.kernel && kernels.has(kernelKey(shown.kernel.graph, shown.kernel.name));
+    const staysOnView = (source === pane && focus.line && focus.inListing) || (isLit && focus.node);
+    const next = staysOnView ? shown.kernel : (focus.kernel ?? shown.kernel ?? candidates()[0]);
+    if (next && next !== shown.kernel) await show(next);
+    const first = highlight(app.selection);
+    if (source !== pane) scrollTo(code, first);
+  });
+  fill(header, h("h3", {}, "Kernel"));
+  fill(code, empty(model.counts.kernels && !model.kernels.length ? "The kernels need a kernel." : "No generated kernel."));
+  return pane;
+}
+
+export function codeBlock(elements, text) {
+  const left = text.trimEnd().split("\n").length - elements.length;
+  return h(".lines", {}, elements, left > 0 && empty(`${counted(left, "more line")} in the download.`));
+}
+
+function title(model, kernel) {
+  const several = model.targetsOf.get(kernelKey(kernel.graph, kernel.name)).length > 1;
+  return several ? `${kernel.name} (${kernel.target})` : kernel.name;
+}
+
+function facts(kernel) {
+  const figures = [
+    known(kernel.seconds) && duration(kernel.seconds),
+    known(kernel.bytes) && size(kernel.bytes),
+    kernel.launches > 1 && `×${kernel.launches}`,
+  ];
+  return figures.filter(Boolean).join(" · ");
+}
+
+function suffix(form, text) {
+  if (form === "source") return languageOf(text) === "python" ? "py" : "cpp";
+  return form === "assembly" ? "s" : form;
+}
+
+/** A C++ kernel's assembly takes a build of its own, so the session makes it on demand. */
+function formsOf(app, kernel) {
+  const onDemand = kernel.target === "cpu" && !app.whyNotLive && !kernel.listings.includes("assembly");
+  return onDemand ? [...kernel.listings, "assembly"] : kernel.listings;
+}
+
+async function textOf(app, kernel, form) {
+  if (kernel.listings.includes(form)) return app.model.part("listing", app.model.kernels.indexOf(kernel), form);
+  kernel.built ??= await app.act("assembly", { name: kernel.name, target: kernel.target, graph: kernel.graph });
+  return kernel.built.asm;
+}
+
+/** A comment that names a line of the user's holds for the code after it, up to the next such comment or a gap. */
+function linkedLines(app, pane, kernel, text, form) {
+  const { model } = app;
+  const files = new Map();
+  for (const file of [...model.labels.keys(), ...(kernel.lines ?? []).map(([file]) => file)]) {
+    files.set(file.split(/[/\\]/).at(-1), file).set(model.place(file), file);
+  }
+  let place;
+  const lines = tokenLines(text, form === "source" ? languageOf(text) : "assembly").slice(0, MOST_LINES);
+  return lines.map((tokens, index) => {
+    const comments = tokens.filter(([, kind]) => kind === "comment").map(([comment]) => comment).join(" ");
+    const named = [...comments.matchAll(PLACE)].find(([, name]) => files.has(name));
+    const isTrailing = named && tokens.some(([piece, kind]) => kind !== "comment" && piece.trim()) && form === "source";
+    const own = named ? [files.get(named[1]), Number(named[2])] : undefined;
+    if (named || (form === "source" && /^\s*}?\s*$/.test(tokens.map(([piece]) => piece).join("")))) place = own;
+    const linked = place;
+    if (isTrailing) place = undefined;
+    const select = () => {
+      const selection = model.selectLine(...linked, kernel.graph);
+      if (getSelection().isCollapsed) app.select({ ...selection, focus: { ...selection.focus, inListing: true } }, pane);
+    };
+    const element = codeLine(index + 1, tokens, { "data-linked": Boolean(linked), onclick: linked && select });
+    return { element, key: linked && lineKey(...linked) };
+  });
+}

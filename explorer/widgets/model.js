@@ -1,0 +1,171 @@
+// One compiled callable, with the links between its lines, nodes and kernels that a selection follows.
+
+import { groupBy, known, opLabel, total } from "./format.js";
+
+// Neighbours differ most, and red is left for problems.
+const KERNEL_HUES = [212, 32, 152, 282, 186, 58, 322, 100, 248, 14];
+
+export function lineKey(file, line) {
+  return `${line} ${file}`;
+}
+
+export function kernelKey(graph, name) {
+  return `${graph} ${name}`;
+}
+
+/** A kernel's figure over all of its launches in one run of its graph. */
+export function launched(kernel, column) {
+  return known(kernel[column]) ? kernel[column] * (kernel.launches || 1) : null;
+}
+
+export async function openModel(store, overview, position) {
+  const model = new Model(store, overview, position);
+  // A table that was too large to save leaves its links out. The view that shows it says why.
+  const [graphs, nodes, kernels, fusions, libraryCalls] = await Promise.all(
+    ["graphs", "nodes", "kernels", "fusions", "library_calls"].map((name) => model.table(name).catch(() => [])),
+  );
+  model.link({ graphs, nodes, kernels, fusions, libraryCalls });
+  return model;
+}
+
+class Model {
+  constructor(store, overview, position) {
+    Object.assign(this, overview.models[position], { store, position, tables: new Map() });
+    this.labels = new Map(this.labels);
+    this.stages = new Map(this.stages);
+    this.findings = overview.findings.filter((finding) => finding.position === position);
+  }
+
+  async table(name) {
+    if (!this.tables.has(name)) {
+      this.tables.set(name, this.counts[name] ? await this.store.table(this.position, name) : []);
+    }
+    return this.tables.get(name);
+  }
+
+  part(kind, ...key) {
+    return this.store.part(kind, this.position, ...key);
+  }
+
+  link(tables) {
+    Object.assign(this, tables);
+    const forward = new Map(this.graphs.map((graph) => [graph.graph, graph.forward ?? graph.graph]));
+    this.rootOf = (node) => `${forward.get(node.graph)} ${node.origin ?? node.node}`;
+    this.byStage = groupBy(this.nodes, (node) => `${node.graph} ${node.stage}`);
+    this.byRoot = groupBy(this.nodes, this.rootOf);
+    this.byLine = groupBy(this.nodes.filter((node) => node.file), (node) => lineKey(node.file, node.line));
+    this.byKernel = groupBy(this.nodes.filter((node) => node.kernel), (node) => kernelKey(node.graph, node.kernel));
+    // Later stages overwrite earlier ones: decisions name the nodes that the scheduler saw.
+    const inPipelineOrder = [...this.stages].flatMap(([graph, stages]) => stages.flatMap((s) => this.nodesOf(graph, s)));
+    this.byName = new Map(inPipelineOrder.map((node) => [`${node.graph} ${node.node}`, node]));
+    this.targetsOf = groupBy(this.kernels, (kernel) => kernelKey(kernel.graph, kernel.name));
+    const names = [...new Set([...this.kernels.map((kernel) => kernel.name), ...this.nodes.map((node) => node.kernel)])];
+    this.hues = new Map(names.filter(Boolean).map((name, index) => [name, KERNEL_HUES[index % KERNEL_HUES.length]]));
+    this.callOf = new Map(this.libraryCalls.map((call) => [this.node(call.graph, call.node), call]));
+  }
+
+  nodesOf(graph, stage) {
+    return this.byStage.get(`${graph} ${stage}`) ?? [];
+  }
+
+  node(graph, name) {
+    return this.byName.get(`${graph} ${name}`);
+  }
+
+  /** The row of a kernel for one target, or else for the first that it has. */
+  kernel(graph, name, target) {
+    const rows = this.targetsOf.get(kernelKey(graph, name)) ?? [];
+    return rows.find((row) => row.target === target) ?? rows[0];
+  }
+
+  place(file, line) {
+    const label = this.labels.get(file) ?? file.split(/[/\\]/).at(-1);
+    return known(line) ? `${label}:${line}` : label;
+  }
+
+  graphTitle(id) {
+    const graph = this.graphs.find((each) => each.graph === id) ?? {};
+    const name = String(graph.function ?? "graph");
+    return `${id}: ${name}${graph.phase === "backward" ? " (backward)" : ""}${graph.segment ? ", after a break" : ""}`;
+  }
+
+  /** What the same captured op is at other stages. */
+  relatives(node) {
+    return this.byRoot.get(this.rootOf(node)).filter((other) => other.graph !== node.graph || other.stage !== node.stage);
+  }
+
+  /** The nodes that run `node`: itself, or what the scheduler made of it. */
+  scheduled(node) {
+    if (node.kernel || this.callOf.has(node) || node.stage === "scheduled") return [node];
+    const later = this.relatives(node).filter((other) => other.graph === node.graph && other.stage === "scheduled");
+    const same = later.filter((other) => other.node === node.node && other.op === node.op);
+    return node.stage !== "captured" && same.length ? same : later;
+  }
+
+  hue(node) {
+    return this.hues.get(this.scheduled(node).findLast((each) => each.kernel)?.kernel);
+  }
+
+  /** A kernel's time is shared evenly among its nodes. */
+  seconds(node) {
+    const share = (each) => {
+      const kernel = this.kernel(each.graph, each.kernel);
+      if (!known(kernel?.seconds)) return this.callOf.get(each)?.seconds;
+      return launched(kernel, "seconds") / this.byKernel.get(kernelKey(each.graph, each.kernel)).length;
+    };
+    return total(this.scheduled(node).map(share));
+  }
+
+  bytes(node) {
+    if (known(node.bytes)) return node.bytes;
+    if (!Array.isArray(node.shape) || !node.shape.every(Number.isInteger)) return null;
+    const bits = Number(/\d+/.exec(node.dtype)?.[0] ?? 8);
+    return node.shape.reduce((product, size) => product * size, bits / 8);
+  }
+
+  nodeLabel(graph, name) {
+    const node = this.node(graph, name);
+    return node && node.op !== "input" ? opLabel(node.op) : name;
+  }
+
+  // A selection has the sets `nodes`, `lines` and `kernels` to light up, and in `focus` the one thing chosen.
+
+  selectNodes(nodes, focus = { node: nodes[0] }) {
+    const running = nodes.flatMap((node) => this.scheduled(node)).filter((node) => node.kernel);
+    const placed = nodes.filter((node) => node.file);
+    const kernel = running.length ? this.kernel(running[0].graph, running[0].kernel) : undefined;
+    return {
+      nodes: new Set([...nodes, ...nodes.flatMap((node) => this.relatives(node))]),
+      lines: new Set(placed.map((node) => lineKey(node.file, node.line))),
+      kernels: new Set(running.map((node) => kernelKey(node.graph, node.kernel))),
+      focus: { graph: nodes[0]?.graph, file: placed[0]?.file, line: placed[0]?.line, kernel, ...focus },
+    };
+  }
+
+  selectNamed(graph, names) {
+    return this.selectNodes(names.map((name) => this.node(graph, name)).filter(Boolean));
+  }
+
+  selectKernel(kernel) {
+    const key = kernelKey(kernel.graph, kernel.name);
+    const [file, line] = kernel.lines?.[0] ?? [];
+    const selection = this.selectNodes(this.byKernel.get(key) ?? [], { kernel, graph: kernel.graph });
+    for (const place of kernel.lines ?? []) selection.lines.add(lineKey(...place));
+    selection.kernels.add(key);
+    selection.focus.file ??= file;
+    selection.focus.line ??= line;
+    return selection;
+  }
+
+  /** A line may be in many graphs. The focus goes to `graph` if it is one of them. */
+  selectLine(file, line, graph) {
+    const key = lineKey(file, line);
+    const nodes = (this.byLine.get(key) ?? []).toSorted((a, b) => (b.graph === graph) - (a.graph === graph));
+    const selection = this.selectNodes(nodes, { file, line });
+    const kernels = this.kernels.filter((kernel) => kernel.lines?.some((place) => lineKey(...place) === key));
+    for (const kernel of kernels) selection.kernels.add(kernelKey(kernel.graph, kernel.name));
+    selection.lines.add(key);
+    selection.focus.kernel ??= kernels[0];
+    return selection;
+  }
+}

@@ -1,0 +1,91 @@
+// The calls over time, what made each recompile, and whether a fix would have avoided it.
+
+import { chart } from "./chart.js";
+import { disclosure, empty, h, scrollTo, section, tiles } from "./dom.js";
+import { counted, duration, groupBy, known, text, total } from "./format.js";
+import { placeLink } from "./links.js";
+import { lineKey } from "./model.js";
+import { column, table } from "./table.js";
+
+const MOST_VALUES = 12;
+
+export async function recompilesView(app) {
+  const { model } = app;
+  const [[totals = {}], failures] = await Promise.all([model.table("models"), model.table("recompiles")]);
+  const recompiles = [...groupBy(failures, (row) => `${row.compilation} ${row.function}`).values()];
+  const elements = recompiles.map((rows) => failingGuards(app, rows, recompiles.length === 1));
+  const onPoint = (compilation) => {
+    const element = elements[recompiles.findIndex(([row]) => row.compilation === compilation)];
+    element?.setAttribute("open", "");
+    scrollTo(app.body, element);
+  };
+  const lost = model.causes.length ? total(model.causes.map((cause) => cause.seconds)) : 0;
+  return h(
+    ".page",
+    {},
+    tiles([
+      [text(totals.calls), "calls"],
+      [text(totals.compilations), "compilations"],
+      [recompiles.length, "recompiles"],
+      [lost === 0 ? "no time" : duration(lost), "lost to them"],
+    ]),
+    chart(app, "timeline", "No call was recorded.", onPoint),
+    recompiles.length
+      ? [
+          section("Causes", null, model.causes.map((cause) => causeCard(app, cause))),
+          section("Failing guards", "of every earlier entry, at each recompile", elements),
+        ]
+      : empty("Nothing was compiled twice."),
+  );
+}
+
+function causeCard(app, { subject, values, compilations, seconds, row }) {
+  const answer = h(".answer");
+  const verify = async () => {
+    const { before, after } = await app.act("replay", row.fix);
+    const tag = after < before ? h("span.tag.good", {}, "verified") : h("span.tag.alarming", {}, "no gain");
+    return h("p.verdict", {}, tag, `Replaying the recorded calls, ${counted(before, "compilation")} become${before === 1 ? "s" : ""} ${after}.`);
+  };
+  const shown = values.slice(0, MOST_VALUES).map((value, index) => [index > 0 && "→", h("code.value", {}, text(value))]);
+  const element = h(
+    "article.card",
+    {},
+    h(
+      "header",
+      {},
+      h("b", {}, h("code", {}, subject), " changed"),
+      h("span.grow", {}, placeLink(app, row)),
+      h("em", {}, counted(compilations.length, "recompile"), known(seconds) && `, ${duration(seconds)} lost`),
+    ),
+    values.length > 0 && h("p", {}, shown, values.length > MOST_VALUES && "…"),
+    h(
+      "footer",
+      {},
+      h("span.grow", {}, row.hint),
+      (row.fix || app.whyNotLive) && app.liveButton("Verify the fix", "Replay the recorded calls with this fix, on fake tensors", answer, verify),
+    ),
+    answer,
+  );
+  app.onSelect(({ lines }) => element.classList.toggle("cx-lit", lines.has(lineKey(row.file, row.line))));
+  return element;
+}
+
+function failingGuards(app, rows, open) {
+  const latest = rows.findLast((row) => row.first) ?? rows[0];
+  const entries = new Set(rows.map((row) => row.entry)).size;
+  const summary = [
+    h("b", {}, `Compilation ${latest.compilation}`),
+    h("span.muted", {}, `of ${latest.function}`),
+    h("code.grow.clipped", {}, latest.guard),
+    h("span.muted", {}, entries === 1 ? "missed 1 entry" : `missed ${entries} entries`),
+  ];
+  const code = (value) => h("code", {}, text(value));
+  const columns = [
+    column("entry", "entry"),
+    column("guard", "guard", { show: (guard, row) => [code(guard), " ", row.first && h("span.tag", {}, "first to fail")] }),
+    column("expected", "expected", { show: code }),
+    column("actual", "actual", { show: code }),
+    column("line", "line", { show: (_, row) => placeLink(app, row), always: true }),
+  ];
+  return disclosure(summary, () => table(app, rows, columns), open);
+}

@@ -1,0 +1,28 @@
+// The explorer as an anywidget. Its requests go to widget.py, and come back by id.
+
+import { mount } from "./app.js";
+import { loadPlotly } from "./plotly.js";
+
+export async function render({ model, el }) {
+  const waiting = new Map();
+  const request = (message) =>
+    new Promise((resolve, reject) => {
+      const id = Math.random().toString(36).slice(2); // every view of the widget hears every reply
+      waiting.set(id, { resolve, reject });
+      model.send({ id, request: message });
+    });
+  const onReply = ({ id, value, error }) => {
+    if (error) waiting.get(id)?.reject(new Error(error));
+    else waiting.get(id)?.resolve(value);
+    waiting.delete(id);
+  };
+  const host = { request, state: {}, plotly: () => loadPlotly(() => request({ file: "plotly" })) };
+  const remount = async (previous) => {
+    (await previous)?.();
+    return mount(el, model.get("payload"), host);
+  };
+  model.on("msg:custom", onReply);
+  let mounted = remount();
+  model.on("change:payload", () => (mounted = remount(mounted)));
+  return async () => (await mounted)();
+}
