@@ -12,7 +12,8 @@ lab: $(READY)  ## Open the first tutorial in JupyterLab
 
 setup: $(READY)  ## Make .venv and install the project with its development tools
 
-$(READY): pyproject.toml
+# An editable install copies the extension, so a new build needs a new install.
+$(READY): pyproject.toml extension/hashes.json
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@
@@ -22,6 +23,7 @@ test: lint types pytest nbval  ## Everything that CI checks
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/lint-imports
+	$(BIN)/python extension/build.py --check
 
 types: $(READY)
 	$(BIN)/mypy
@@ -44,3 +46,18 @@ bench: $(READY)  ## Time eager, Inductor and this compiler; DEVICE=cuda for a GP
 .PHONY: elementary
 elementary: $(READY)  ## the accuracy of the vector math, on 12 million points for each function and vector width
 	THOROUGH=1 $(BIN)/python -m pytest tests/codegen/test_elementary_accuracy.py
+
+.PHONY: extension notebooks install-check stock-check
+
+extension: $(READY)  ## Rebuild the JupyterLab extension and record its hashes; needs Node.js
+	$(BIN)/python extension/build.py
+	$(MAKE) setup
+
+notebooks: $(READY)  ## Run the tutorials and save their outputs; ARGS names some of them
+	$(BIN)/python notebooks/execute.py $(ARGS)
+
+install-check: $(READY)  ## Install from a wheel and from a git URL, outside the checkout, and use each
+	$(BIN)/python tests/sweeps/install_check.py
+
+stock-check: $(READY)  ## Explain stock torch.compile on ResNet-18 and Llama; takes minutes
+	$(BIN)/python -m tests.sweeps.stock_models

@@ -60,7 +60,7 @@ def misses_of(manager: Any, frame_locals: Mapping[str, Any]) -> list[Miss]:
     misses = list(_failing(manager, scope))
     culprit = first_source(complaint) or "L"
     misses.sort(key=lambda miss: miss.source != culprit)
-    if not misses or (misses[0].source != culprit and misses[0].kind != "shape"):
+    if not misses or misses[0].source != culprit:
         misses.insert(0, _from_complaint(complaint, culprit))
     return misses
 

@@ -45,7 +45,7 @@ HOOKS = (
     ("torch._inductor.codegen.cpp:CppScheduling.define_kernel", "_on_kernel", "kernels"),
     ("torch._inductor.codegen.triton:TritonScheduling.define_kernel", "_on_kernel", "kernels"),
 )
-_GRAPH_CACHES = (
+GRAPH_CACHES = (
     "torch._inductor.config:fx_graph_cache",
     "torch._inductor.config:fx_graph_remote_cache",
     "torch._functorch.config:enable_autograd_cache",
@@ -85,7 +85,7 @@ class Observer:
             self._missing = [
                 (target, tables) for target, method, tables in HOOKS if not patches.wrap(target, getattr(self, method))
             ]
-            for cache in _GRAPH_CACHES:
+            for cache in GRAPH_CACHES:
                 patches.assign(cache, False)
             self._listen_to_lookups(patches)
             yield

@@ -53,8 +53,8 @@ class StockProgram:
         with self._own_sizes(), self._observer.listening():
             return compiled(*args, **kwargs)
 
-    def bench(self, eager: Callable[[], object], compiled: Callable[[], object]) -> None:
-        """Time the two in turns, and then each kernel. These calls are not recorded."""
+    def bench(self, eager: Callable[[], object], compiled: Callable[[], object], step: Callable[[], object]) -> None:
+        """Time the first two in turns, and then each kernel that `step` launches. These calls are not recorded."""
         with self._own_sizes():
             eager(), compiled()
             rounds: list[tuple[float, float]] = []
@@ -62,10 +62,24 @@ class StockProgram:
                 rounds.append((seconds_of(eager), seconds_of(compiled)))
             with timing_launches(self.recording.kernels):
                 for _ in range(3):
-                    compiled()
+                    step()
         eager_seconds, compiled_seconds = map(statistics.median, zip(*rounds))
         speedup = self.recording.totals["speedup"] = eager_seconds / compiled_seconds
         self.history.add("timings", eager_seconds=eager_seconds, compiled_seconds=compiled_seconds, speedup=speedup)
+
+    def check(self, eager: list[torch.Tensor], compiled: Callable[[], list[torch.Tensor]]) -> None:
+        """Inductor's kernels cannot be stopped between ops, so only the results are compared."""
+        with self._own_sizes():
+            results = compiled()
+        try:
+            torch.testing.assert_close(results, eager, equal_nan=True)
+        except AssertionError:
+            pairs = [(ours, theirs) for ours, theirs in zip(results, eager) if ours.shape == theirs.shape]
+            gaps = [(ours.double() - theirs.double()).nan_to_num().abs() for ours, theirs in pairs if ours.numel()]
+            self.history.add("checks", agrees=False, error=max((gap.max().item() for gap in gaps), default=None))
+            self.recording.note("checks", "Stock does not reveal which op differs. Its random draws always do.")
+        else:
+            self.history.add("checks", agrees=True)
 
     @contextmanager
     def _own_sizes(self) -> Iterator[None]:

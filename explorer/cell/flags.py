@@ -1,0 +1,143 @@
+"""The line after `%%compile`. Every mistake in it is a `UsageError`, which IPython prints without a traceback."""
+
+import argparse
+import keyword
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from compiler.records.errors import OptionError
+from compiler.records.options import BACKENDS, Options, suggestion
+
+ENGINES = ("native", "torch", "both")
+STOCK_OPTIONS = ("backend", "dynamic", "fullgraph")
+_OPTIONS = (*STOCK_OPTIONS, "gpu", "launch", "freeze", "autotune")
+
+_VALUE_FLAGS = {
+    "-o": ("NAME", "keep the report in a variable"),
+    "--engine": ("native|torch|both", "this compiler, stock torch.compile, or both side by side"),
+    "--backend": ("BACKEND", "auto, cpp, triton, eager, or the name of a function in the notebook"),
+    "--gpu": ("CHIP", "also build the Triton kernels for sm_80, sm_90, sm_100 or gfx942"),
+    "--launch": ("num_warps=4,block=1024", "Triton settings, in place of the chosen ones"),
+}
+_SWITCHES = {
+    "--dynamic": "make sizes symbolic from the first call",
+    "--static": "never make a size symbolic",
+    "--fullgraph": "a graph break is an error",
+    "--freeze": "promise that the weights will not change",
+    "--autotune": "time the kernel variants, and keep the fastest",
+    "--bench": "time eager against compiled, and each kernel",
+    "--check": "compare with eager, and find the first op that differs",
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    names: tuple[str, ...]
+    output: str | None
+    engine: str
+    options: dict[str, Any]  # for `compiler.compile`; only those that differ from the defaults
+    bench: bool
+    check: bool
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return ("native", "torch") if self.engine == "both" else (self.engine,)
+
+    def options_for(self, engine: str) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if engine == "native" or name in STOCK_OPTIONS}
+
+
+def describe_flags() -> str:
+    rows = [(f"{flag} {value}", meaning) for flag, (value, meaning) in _VALUE_FLAGS.items()] + [*_SWITCHES.items()]
+    return "\n".join(f"    {usage:<34}{meaning}" for usage, meaning in rows)
+
+
+def parse_flags(line: str, namespace: Mapping[str, Any]) -> Flags:
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        raise _usage(f"cannot read the line: {str(error).lower()}") from None
+    for word in words:
+        flag = word.partition("=")[0]
+        if flag.startswith("-") and flag not in _VALUE_FLAGS | _SWITCHES:
+            raise _usage(f"unknown flag {flag}{suggestion(flag, [*_VALUE_FLAGS, *_SWITCHES])}")
+    given = _Parser().parse_intermixed_args(words)
+
+    engine = given.engine or "native"
+    if engine not in ENGINES:
+        raise _usage(f"unknown engine {engine!r}{suggestion(engine, ENGINES)}")
+    if given.o is not None and not _is_variable(given.o):
+        raise _usage(f"-o needs a variable name, not {given.o!r}")
+    names = tuple(dict.fromkeys(name for word in given.names for name in word.split(",") if name))
+    for name in names:
+        if not _is_variable(name.partition(".")[0]) or not all(name.split(".")):
+            raise _usage(f"{name!r} is not the name of a module or a function")
+    try:
+        options = _options(given, engine, namespace)
+    except OptionError as error:
+        raise _usage(str(error)) from None
+    return Flags(names, given.o, engine, options, given.bench or engine == "both", given.check)
+
+
+def _options(given: argparse.Namespace, engine: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+    if given.dynamic and given.static:
+        raise OptionError("--dynamic and --static exclude each other")
+    options = {name: value for name in _OPTIONS if (value := getattr(given, name)) not in (None, False)}
+    if given.static:
+        options["dynamic"] = False
+    if "launch" in options:
+        options["launch"] = _launch(options["launch"])
+    if given.backend == "auto":
+        del options["backend"]
+    elif given.backend not in BACKENDS and callable(namespace.get(given.backend)):
+        options["backend"] = namespace[given.backend]
+
+    if engine != "torch":
+        Options.from_keywords(options)
+        return options
+    for name in options.keys() - STOCK_OPTIONS:
+        raise OptionError(f"--{name} is for the native engine; use --engine native or --engine both")
+    from explorer.stock.program import check_backend
+
+    check_backend(options.get("backend", "auto"))
+    return options
+
+
+def _launch(text: str) -> dict[str, Any]:
+    """`num_warps=4,block=1024` is for all kernels, and `kernel_name.num_warps=8` for one."""
+    launch: dict[str, Any] = {}
+    for item in text.split(","):
+        path, _, number = item.strip().partition("=")
+        kernel, _, setting = path.rpartition(".")
+        if not (setting and number.isdecimal()):
+            raise OptionError(f"--launch takes settings such as num_warps=4,block=1024, not {item!r}")
+        settings = launch.setdefault(kernel, {}) if kernel else launch
+        if not isinstance(settings, dict):
+            raise OptionError(f"--launch uses {kernel!r} both as a setting and as a kernel's name")
+        settings[setting] = int(number)
+    return launch
+
+
+def _is_variable(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _usage(message: str) -> UsageError:
+    return UsageError(f"%%compile: {message}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(prog="%%compile", add_help=False, allow_abbrev=False)
+        self.add_argument("names", nargs="*")
+        for flag in _VALUE_FLAGS:
+            self.add_argument(flag)
+        for flag in _SWITCHES:
+            self.add_argument(flag, action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        raise _usage(message)

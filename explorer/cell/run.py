@@ -1,0 +1,144 @@
+"""One execution of a `%%compile` cell."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from compiler.records.errors import CompilerError
+from compiler.records.report import Report
+from explorer.cell.choosing import Everything, Named
+from explorer.cell.flags import Flags
+from explorer.cell.interception import Interception
+from explorer.cell.programs import Program, Stock, is_natively_compiled, is_stock_compiled
+from explorer.cell.registry import Entry, Registry
+from explorer.cell.source import CellSource
+from explorer.cell.statements import Block, leading_block
+
+# Copying a model costs about as much as calling it, so a long loop is not copied at every step.
+MOST_KEPT_CALLS = 8
+MOST_REPLAYS = 64
+# A loop that builds a new model or closure at each step would otherwise compile for ever.
+MOST_CALLABLES = 64
+
+
+class CellRun:
+    def __init__(self, source: CellSource, flags: Flags, namespace: dict[str, Any], registry: Registry) -> None:
+        self.report = Report()
+        self.chosen: list[str] = []
+        self._source, self._flags, self._namespace, self._registry = source, flags, namespace, registry
+        self._chooser = Named(flags.names, namespace) if flags.names else Everything(namespace)
+        self._interception = Interception(self._chooser.may_want, self._call)
+        self._calls: Counter[Entry] = Counter()
+        self._programs: list[Program] = []
+        self._replayed: dict[Stock, Program] = {}  # with the native program that each stands beside
+
+    def execute(self) -> Any:
+        """Run the statements, and return the value that the notebook should show."""
+        __tracebackhide__ = True
+        if isinstance(self._chooser, Named):
+            self._chooser.require_callable(self._source)
+        statements, position, value = self._source.statements, 0, None
+        with self._interception.switched(on=True):
+            while position < len(statements):
+                block = None if self._flags.names else leading_block(self._source, position, self._namespace)
+                if block:
+                    value = self._call(block.function, (), {}, block)
+                else:
+                    value = eval(self._source.routed(statements[position], self), self._namespace)
+                position += block.length if block else 1
+        if isinstance(self._chooser, Named):
+            self._chooser.require_callable(None)
+        return value
+
+    def route(self, callee: Any) -> Any:
+        """What the cell calls in place of `callee`. For most things that is `callee` itself."""
+        if not self._interception.applies():
+            return callee
+        for function in self._chooser.functions():
+            self._interception.catch(function)
+        is_compiled = is_stock_compiled(callee) or is_natively_compiled(callee)
+        if is_compiled and not self._chooser.may_want(callee) and self._flags.names:
+            return functools.partial(self._call_as_it_is, callee)
+        if is_compiled or (not isinstance(callee, nn.Module) and self._chooser.may_want(callee)):
+            return functools.partial(self._call_if_wanted, callee)
+        return callee
+
+    def measure(self) -> None:
+        """Do what `--engine both`, `--check` and `--bench` ask for once the cell has run."""
+        for stock, native in self._replayed.items():
+            if any(graph["phase"] == "backward" for graph in native.history.rows("graphs")):
+                stock.replay_backward()
+        for program in self._programs:
+            for table, step, is_asked in (
+                ("checks", program.check, self._flags.check),
+                ("timings", program.bench, self._flags.bench),
+            ):
+                try:
+                    if is_asked:
+                        step()
+                except CompilerError as error:
+                    _note(program, table, f"Not measured: {error}")
+
+    def close(self) -> None:
+        for program in self._programs:
+            program.forget_inputs()
+
+    def _call_if_wanted(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if self._interception.applies(args) and self._chooser.wants(callee, args, kwargs):
+            return self._call(callee, args, kwargs)
+        return callee(*args, **kwargs)
+
+    def _call_as_it_is(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with self._interception.switched(on=False):
+            return callee(*args, **kwargs)
+
+    def _call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Block | None = None) -> Any:
+        __tracebackhide__ = True
+        with self._interception.switched(on=False):
+            if len(self._calls) >= MOST_CALLABLES and not self._registry.knows(target):
+                _note(self._programs[0], "models", f"Only a cell's first {MOST_CALLABLES} callables are compiled.")
+                return (target._call_impl if isinstance(target, nn.Module) else target)(*args, **kwargs)
+            entry = self._registry.entry(target, block)
+            program, *beside = self._programs_of(entry)
+            self._calls[entry] += 1
+            keep_inputs = (self._flags.bench or self._flags.check) and self._calls[entry] <= MOST_KEPT_CALLS
+            for stock in beside:
+                assert isinstance(stock, Stock)
+                self._replayed[stock] = program
+                if self._calls[entry] <= MOST_REPLAYS:
+                    stock.replay(args, kwargs, keep_inputs)
+                else:
+                    stock.note("calls", f"Only the first {MOST_REPLAYS} calls of a cell are replayed.")
+            return program.call(args, kwargs, keep_inputs)
+
+    def _programs_of(self, entry: Entry) -> list[Program]:
+        """What the user compiled already keeps its own engine and options."""
+        engines = self._flags.engines
+        options = {engine: self._flags.options_for(engine) for engine in engines}
+        if is_stock_compiled(entry.target):
+            options = {"torch": {}}
+        elif is_natively_compiled(entry.target):
+            options = {"native": {}}
+        programs = [self._registry.program(entry, engine, chosen) for engine, chosen in options.items()]
+        if entry not in self._calls:
+            self._programs += programs
+            self.report.histories += [program.history for program in programs]
+            self.chosen.append(self._label(entry))
+        return programs
+
+    def _label(self, entry: Entry) -> str:
+        """A module is known to its user by the variable that holds it."""
+        if isinstance(entry.target, nn.Module):
+            for name, value in list(self._namespace.items()):
+                if value is entry.target and not name.startswith("_"):
+                    return name
+        return entry.name
+
+
+def _note(program: Program, table: str, note: str) -> None:
+    if all(row["note"] != note for row in program.history.rows("notes")):
+        program.history.add("notes", table=table, note=note)

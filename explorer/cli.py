@@ -1,0 +1,90 @@
+"""The `compile-explorer` command. Each subcommand imports what it needs, so `--help` and `lab` load no torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from compiler.records.errors import CompilerError
+
+USAGE_ERROR = 2
+_REPORT_SUFFIXES = (".html", ".json")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    given, unknown = parser.parse_known_args(words)
+    if unknown and given.command != "lab":
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return _dispatch(given, unknown)
+    except (CompilerError, OSError) as error:
+        print(f"compile-explorer: {error}", file=sys.stderr)
+        return USAGE_ERROR
+
+
+def _dispatch(given: argparse.Namespace, for_jupyter: list[str]) -> int:
+    if given.command == "lab":
+        from explorer.commands.lab import lab
+
+        return lab(for_jupyter, given.tutorials)
+    if given.command == "doctor":
+        from explorer.commands.doctor import doctor
+
+        return doctor()
+    if given.command == "run":
+        from explorer.commands.run import run
+
+        script, arguments, output = split_command(given.words, given.output)
+        return run(Path(script), arguments, output)
+    from explorer.commands.show import show
+
+    return show(given.reports, given.output, given.csv)
+
+
+def split_command(words: list[str], output: Path | None) -> tuple[str, list[str], Path | None]:
+    """The script, its arguments, and our output. A last `-o FILE.html` or `.json` is ours, unless it follows `--`."""
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        raise CompilerError("run needs a script: compile-explorer run SCRIPT [ARGS] -o run.html")
+    script, *arguments = words
+    if arguments[:1] == ["--"]:
+        return script, arguments[1:], output
+    if output is None and arguments[-2:-1] in (["-o"], ["--output"]) and arguments[-1].endswith(_REPORT_SUFFIXES):
+        return script, arguments[:-2], Path(arguments[-1])
+    return script, arguments, output
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="compile-explorer", description="See what a PyTorch compiler did, and why.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('compile-explorer')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    lab = commands.add_parser(
+        "lab", help="start JupyterLab", description="Other arguments go to JupyterLab.", allow_abbrev=False
+    )
+    lab.add_argument("--tutorials", action="store_true", help="copy the tutorials to ./tutorials and open the first")
+
+    commands.add_parser("doctor", help="check this machine, and say how to mend what is missing")
+
+    run = commands.add_parser(
+        "run",
+        help="run a script, and report on all that it compiles",
+        usage="%(prog)s SCRIPT [ARGS] [-o FILE]",
+        description="Exits with the script's status. If the script has an -o of its own, put ours before SCRIPT.",
+    )
+    run.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="write the explorer (.html) or the report (.json)"
+    )
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+
+    show = commands.add_parser("show", help="print the summary of saved reports, or make a page of them")
+    show.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json", help="several are merged as ranks")
+    show.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="write the explorer (.html) or the report (.json)"
+    )
+    show.add_argument("--csv", type=Path, metavar="FOLDER", help="write each table as CSV")
+    return parser

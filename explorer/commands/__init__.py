@@ -1,0 +1,1 @@
+"""The subcommands of `compile-explorer`, one to a file. `explorer.cli` reads the command line."""
