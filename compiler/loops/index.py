@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from compiler.loops.expr import Expr
 
-Size: TypeAlias = "int | Index"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
@@ -69,6 +68,9 @@ class Index:
 
     def __repr__(self) -> str:
         return show(self, repr)
+
+
+Size: TypeAlias = int | Index
 
 
 class Polynomial(Index):

@@ -1,1 +1,25 @@
-"""ATen to loops, one file per family of ops."""
+"""ATen to loops. Each family of ops has a file; importing it enters its ops in the registry."""
+
+from compiler.lowering import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    joining,
+    logic,
+    losses,
+    norms,
+    padding,
+    pooling,
+    reductions,
+    regions,
+    resampling,
+    scans,
+    scatters,
+    softmax,
+    views,
+)
+from compiler.lowering.graph import lower_graph
+from compiler.lowering.registry import has_lowering
+
+__all__ = ["has_lowering", "lower_graph"]

@@ -1,0 +1,36 @@
+"""The sympy terms behind torch's symbolic numbers, read without adding a guard."""
+
+import math
+from typing import Any
+
+import sympy
+from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
+
+OPERATORS = {"//": FloorDiv, "%": PythonMod, "min": Min, "max": Max}
+
+
+def term(number: Any) -> Any:
+    """The term of a `SymInt`, `SymFloat` or `SymBool`, with all that the guards so far imply put in."""
+    return number.node.expr
+
+
+def example_value(term: Any, sibling: Any) -> Any:
+    """The value of `term` in the traced call. `sibling` is any symbolic number of the same graph."""
+    shape_env = sibling.node.shape_env
+    values = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return term.xreplace(values)
+
+
+def lower_bound(term: Any, sibling: Any) -> float:
+    """The least value that the guards allow an integer term, or minus infinity."""
+    lowest = sibling.node.shape_env.bound_sympy(term).lower
+    return int(lowest) if isinstance(lowest, sympy.Integer) else -math.inf
+
+
+def without_floor_of_one(term: Any) -> Any:
+    """`term`, with `size` for each factor `Max(1, size)`."""
+    if term.is_Mul:
+        return sympy.Mul(*map(without_floor_of_one, term.args))
+    if isinstance(term, Max | sympy.Max) and len(term.args) == 2 and term.args[0] == 1:
+        return term.args[1]
+    return term

@@ -1,0 +1,208 @@
+"""A functional ATen graph as a program of arrays. Each node is lowered, or else becomes a library call."""
+
+import functools
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from compiler.loops.index import dense_strides
+from compiler.loops.program import (
+    Array,
+    Constant,
+    Definition,
+    Input,
+    Operand,
+    Origin,
+    Program,
+    Result,
+    leaves,
+    map_leaves,
+)
+from compiler.lowering.library import plan_call
+from compiler.lowering.op import Op, broadcast
+from compiler.lowering.registry import LOWERINGS, Declined, qualified_name
+from compiler.lowering.sizes import Geometry, Sizes
+from compiler.lowering.views import reshape
+
+# What ATen adds to the names that users know.
+_DECORATION = re.compile(r"^_*(native_)?|_legit.*|_with_indices|_forward$|_data$|_kernel|(?<=^_to)_copy|_+$")
+
+
+def lower_graph(module: fx.GraphModule) -> Program:
+    """Lower a graph whose nodes have `meta["val"]`, and whose only writes are trailing `copy_`s to its inputs."""
+    return _GraphLowering(module).run()
+
+
+class _GraphLowering:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.program = Program()
+        self.sizes = Sizes(self.program)
+        self.values: dict[fx.Node, Any] = {}
+        self.written: set[Array] = set()
+
+    def run(self) -> Program:
+        nodes = list(self.module.graph.nodes)
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        for position, node in enumerate(placeholders):
+            self.sizes.offer(position, node.meta.get("val"))
+        for position, node in enumerate(placeholders):
+            self.values[node] = self._input(node, position)
+        self.written.update(self._argument(node.args[0]) for node in nodes if _is_write(node))
+        for node in nodes:
+            if node.op == "call_function":
+                self.values[node] = self._call(node)
+            elif node.op == "get_attr":
+                self.values[node] = self._constant(node)
+            elif node.op == "output":
+                self._outputs(list(leaves(node.args[0])))
+        return self.program
+
+    def _input(self, node: fx.Node, position: int) -> Any:
+        value = node.meta.get("val")
+        if not isinstance(value, torch.Tensor):
+            self.program.inputs.append(None)
+            return self.sizes.number(value)
+        array = _stored(node.name, self.sizes.geometry(value), Input(position), _origin(node, "input"))
+        if node.meta.get("order") is not None:
+            array.strides = dense_strides(array.shape, node.meta["order"])
+        self.program.inputs.append(array)
+        return array
+
+    def _constant(self, node: fx.Node) -> Any:
+        value = operator.attrgetter(str(node.target))(self.module)
+        if not isinstance(value, torch.Tensor):
+            return value
+        array = _stored(node.name, self.sizes.geometry(value), Constant(value), _origin(node, "constant"))
+        self.program.steps.append(array)
+        return array
+
+    def _outputs(self, returned: list[Any]) -> None:
+        free = self.module.meta.get("any_layout", ())
+        fixed = {node for position, node in enumerate(returned) if position not in free and isinstance(node, fx.Node)}
+        for node in returned:
+            output = self._operand(node)
+            if isinstance(output, Operand) and node not in fixed:
+                output = Operand(output.array, output.strides, "any")
+            self.program.outputs.append(output)
+
+    def _call(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem and isinstance(items := self._argument(node.args[0]), list | tuple):
+            return items[self._argument(node.args[1])]
+        if _is_write(node):
+            return self._write(node)
+        name = qualified_name(node.target)
+        origin = _origin(node, _short_name(name) if name else getattr(node.target, "__name__", "call"))
+        expected = map_leaves(node.meta.get("val"), self._geometry)
+        reason = self._obstacle(node, expected)
+        if reason is None and name in LOWERINGS:
+            steps_before = len(self.program.steps)
+            try:
+                return self._lower(node, LOWERINGS[name], origin, expected)
+            except Declined as declined:
+                del self.program.steps[steps_before:]
+                reason = str(declined)
+        return self._library_call(node, origin, expected, reason)
+
+    def _obstacle(self, node: fx.Node, expected: Any) -> str | None:
+        """Why no kernel can take this node's tensors, whatever the op."""
+        tensors = [result for result in leaves(expected) if isinstance(result, Geometry)]
+        tensors += [geometry for source in node.all_input_nodes if (geometry := self._geometry_of(source))]
+        for tensor in tensors:
+            if tensor.obstacle:
+                return tensor.obstacle
+            if tensor.device != tensors[0].device:
+                return f"it joins tensors on {tensor.device} and {tensors[0].device}"
+        return None
+
+    def _lower(self, node: fx.Node, lowering: Any, origin: Origin, expected: Any) -> Any:
+        results = [result for result in leaves(expected) if result] or [self._geometry_of(node.args[0])]
+        op = Op(self.program, origin, results, self.sizes, self.written)
+        kwargs = map_leaves(dict(node.kwargs), self._argument) if node.kwargs else {}
+        made = lowering(op, *map_leaves(node.args, self._argument), **kwargs)
+        if isinstance(expected, Geometry):
+            return _conform(op, made, expected, node.name)
+        return expected and [
+            want and _conform(op, array, want, f"{node.name}_result{position}")
+            for position, (array, want) in enumerate(zip(made, expected, strict=True))
+        ]
+
+    def _library_call(self, node: fx.Node, origin: Origin, expected: Any, reason: str | None) -> Any:
+        args, kwargs = map_leaves((node.args, dict(node.kwargs)), self._operand)
+        call, expected = plan_call(node.target, args, kwargs, origin, expected, reason)
+        self.program.steps.append(call)
+
+        def results(want: Any, path: tuple[int, ...]) -> Any:
+            if isinstance(want, list | tuple):
+                return [results(item, (*path, position)) for position, item in enumerate(want)]
+            if not isinstance(want, Geometry):
+                return want
+            name = node.name + "".join(f"_result{position}" for position in path)
+            call.results.append(_stored(name, want, Result(call, path), origin))
+            return call.results[-1]
+
+        return results(expected, ())
+
+    def _write(self, node: fx.Node) -> Array:
+        target, value = map(self._argument, node.args[:2])
+        if (value.shape, value.dtype) != (target.shape, target.dtype) and not (target.opaque or value.opaque):
+            source = value
+            op = Op(self.program, _origin(node, "copy"), [self._geometry_of(node.args[0])], self.sizes, self.written)
+            value = op.map(target.shape, lambda at: broadcast(source, at, target.dtype))
+        self.program.writes.append((target, value))
+        return value
+
+    def _argument(self, argument: Any) -> Any:
+        return self.values[argument] if isinstance(argument, fx.Node) else self.sizes.number(argument)
+
+    def _operand(self, argument: Any) -> Any:
+        """An argument for code outside our kernels, which must see tensors laid out as eager has them."""
+        value = self._argument(argument)
+        if isinstance(value, Array):
+            return Operand(value, self._geometry_of(argument).strides)
+        if isinstance(value, list):
+            expected = map_leaves(argument.meta["val"], self._geometry)
+            return [item and Operand(item, want.strides) for item, want in zip(value, expected)]
+        return value
+
+    def _geometry(self, value: Any) -> Any:
+        return self.sizes.geometry(value) if isinstance(value, torch.Tensor) else self.sizes.number(value)
+
+    def _geometry_of(self, node: Any) -> Any:
+        """The geometry of a node that is one tensor, and None for any other."""
+        value = node.meta.get("val")
+        if node.op == "get_attr":
+            value = operator.attrgetter(node.target)(self.module)
+        return self.sizes.geometry(value) if isinstance(value, torch.Tensor) else None
+
+
+def _conform(op: Op, array: Array | None, want: Geometry, name: str) -> Array:
+    """An array of this node's own, with eager's shape, dtype and strides."""
+    if array is None or 0 in want.shape:
+        array = op.zeros(want.shape, want.dtype)
+    array = op.converted(array, want.dtype)
+    if array.shape != want.shape or array.origin is not op.origin or array.strides is not None:
+        array = reshape(op, array, want.shape)
+    array.name, array.strides = name, want.strides
+    return array
+
+
+def _stored(name: str, geometry: Geometry, definition: Definition, origin: Origin) -> Array:
+    opaque = geometry.obstacle is not None
+    return Array(name, geometry.dtype, geometry.shape, geometry.device, definition, origin, geometry.strides, opaque)
+
+
+def _is_write(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.copy_.default
+
+
+def _origin(node: fx.Node, op: str) -> Origin:
+    return Origin(node.name, op, node.meta.get("location"))
+
+
+@functools.cache
+def _short_name(qualified: str) -> str:
+    return _DECORATION.sub("", qualified.partition("::")[2].partition(".")[0])

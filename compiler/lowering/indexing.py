@@ -1,0 +1,138 @@
+"""Reading at positions that a tensor holds. Every such position is checked, by eager's rule for that op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compiler.loops import expr as ops
+from compiler.loops.build import Coords
+from compiler.loops.expr import Expr
+from compiler.loops.index import Size, unflatten
+from compiler.loops.program import Array, Map
+from compiler.loops.rewrite import Rewriter
+from compiler.lowering.dtypes import position_dtype, scalar
+from compiler.lowering.op import Op, replaced, wrap_dim
+from compiler.lowering.registry import Declined, lowers
+from compiler.lowering.views import flat_position, picked, reshape
+
+Position = Callable[[Coords], Size]
+
+
+def checked_positions(op: Op, index: Array, size: Size, negative_wraps: bool = False) -> Position:
+    """The elements of `index`, broadcast from the right, as coordinates in a dimension of `size`."""
+    if index.dtype not in (torch.int32, torch.int64):
+        raise Declined(f"its indices are {str(index.dtype).removeprefix('torch.')}, not int32 or int64")
+    lowest = -size if negative_wraps else 0
+
+    def in_range(at: Coords) -> Expr:
+        value = _position_value(index, at)
+        if value.op in ("index", "const"):
+            return ops.within(value.detail, lowest, size)
+        value = value.to(torch.int64 if position_dtype(size) == torch.int64 else value.dtype)
+        return (value >= scalar(lowest, value.dtype)) & (value < scalar(size, value.dtype))
+
+    def position(at: Coords) -> Size:
+        value = _position_value(index, at[len(at) - len(index.shape) :])
+        never_negative = value.op in ("index", "const") and ops.holds(value.detail) is ops.TRUE
+        if negative_wraps and not never_negative:
+            value = ops.where(value < 0, value + scalar(size, value.dtype), value)
+        return ops.indirect(value, size)
+
+    op.require(index.shape, in_range, f"an index of {op.origin.op} is out of range")
+    return position
+
+
+def _position_value(index: Array, at: Coords) -> Expr:
+    """An element of `index`. One that comes from `arange` is seen as the index arithmetic that it is."""
+
+    def through_ranges(source: Array, coords: Coords, mask: Expr) -> Expr:
+        if isinstance(source.definition, Map) and source.definition.body.op == "index":
+            return Rewriter(dict(zip(source.definition.axes, coords))).value(source.definition.body)
+        return ops.read(source, coords, mask)
+
+    return Rewriter({}, through_ranges).value(index[at])
+
+
+def at_least_1d(op: Op, x: Array) -> Array:
+    return x if x.shape else reshape(op, x, [1])
+
+
+class AdvancedIndex:
+    """`x[indices]`, by NumPy's rule: the index tensors broadcast together, and their dimensions take the place
+    of the indexed ones if those are neighbours, and otherwise go first."""
+
+    def __init__(self, op: Op, x: Array, indices: Sequence[Array | None]) -> None:
+        tensors = {dim: index for dim, index in enumerate(indices) if index is not None}
+        if not tensors or any(index.dtype in (torch.bool, torch.uint8) for index in tensors.values()):
+            raise Declined("the number of elements that a mask selects depends on the data")
+        self._positions = {dim: checked_positions(op, index, x.shape[dim], True) for dim, index in tensors.items()}
+        self._rank = len(x.shape)
+        self._start = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
+        shared = _broadcast_shape([index.shape for index in tensors.values()])
+        self._end = self._start + len(shared)
+        others = [size for dim, size in enumerate(x.shape) if dim not in tensors]
+        self.shape = (*others[: self._start], *shared, *others[self._start :])
+
+    def place(self, at: Coords) -> Coords:
+        shared, others = at[self._start : self._end], iter((*at[: self._start], *at[self._end :]))
+        return tuple(self._positions[d](shared) if d in self._positions else next(others) for d in range(self._rank))
+
+
+def _broadcast_shape(shapes: list[tuple[Size, ...]]) -> list[Size]:
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return [next((size for size in sizes if size != 1), 1) for sizes in zip(*padded)]
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def index(op: Op, x: Array, indices: Sequence[Array | None]) -> Array:
+    return picked(op, x, AdvancedIndex(op, x, indices).place)
+
+
+@lowers("embedding")
+def embedding(op: Op, table: Array, ids: Array, *gradient_options: Any) -> Array:
+    row = checked_positions(op, ids, table.shape[0])
+    return picked(op, table, lambda at: (row(at[: len(ids.shape)]), *at[len(ids.shape) :]))
+
+
+@lowers("index_select")
+def index_select(op: Op, x: Array, dim: int, index: Array) -> Array:
+    x, index, dim = at_least_1d(op, x), at_least_1d(op, index), wrap_dim(dim, x)
+    position = checked_positions(op, index, x.shape[dim])
+    shape = replaced(x.shape, dim, index.shape[0])
+    return op.map(shape, lambda at: x[replaced(at, dim, position((at[dim],)))])
+
+
+@lowers("gather")
+def gather(op: Op, x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array | None:
+    if 0 in index.shape:
+        return None
+    x, index, dim = at_least_1d(op, x), at_least_1d(op, index), wrap_dim(dim, x)
+    position = checked_positions(op, index, x.shape[dim])
+    return op.map(index.shape, lambda at: x[replaced(at, dim, position(at))])
+
+
+@lowers("take")
+def take(op: Op, x: Array, index: Array) -> Array:
+    position = checked_positions(op, index, x.numel, negative_wraps=True)
+    return picked(op, x, lambda at: unflatten(position(at), x.shape))
+
+
+@lowers("masked_scatter")
+def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array | None:
+    """The k-th selected element is the k-th of `source`, and a running count of the mask gives k."""
+    if 0 in op.shape:
+        return None
+    count = op.map(op.shape, lambda at: mask[at[len(at) - len(mask.shape) :]].to(torch.int64))
+    flat = reshape(op, count, [count.numel])
+    taken = op.scan("sum", flat.shape, 0, flat.read)
+    enough = taken[(flat.numel - 1,)] <= scalar(source.numel, torch.int64)
+    op.require((), lambda _: enough, "masked_scatter has too few elements in its source")
+
+    def element(at: Coords) -> Expr:
+        position = ops.indirect(taken[(flat_position(at, op.shape),)] - 1, source.numel)
+        old = x[at[len(at) - len(x.shape) :]]
+        return ops.where(count[at].to(torch.bool), source[unflatten(position, source.shape)], old)
+
+    return op.map(op.shape, element)

@@ -1,0 +1,125 @@
+"""Ops that are left to ATen or another library, and the layouts in which they take their tensors.
+
+In general a library sees exactly the strides that it would see in eager. Matrix products, convolutions and
+attention accept more than that, which spares copies, and they cannot fail on their data.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compiler.loops.index import Size, dense_strides
+from compiler.loops.program import LibraryCall, Operand, Origin
+from compiler.lowering.registry import qualified_name
+from compiler.lowering.sizes import Geometry
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+MATMUL_REASON = "matrix products run fastest in a tuned library"
+CONVOLUTION_REASON = "convolutions run fastest in a tuned library"
+ATTENTION_REASON = "attention runs fastest in a tuned library"
+EXPECTED_REASONS = (MATMUL_REASON, CONVOLUTION_REASON, ATTENTION_REASON)
+
+
+def plan_call(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin, results: Any, reason: str | None
+) -> tuple[LibraryCall, Any]:
+    """The call for a node, and the geometry of its results. `args` come with eager's strides.
+
+    `reason` says why a lowering declined the node, or why its tensors are beyond any kernel.
+    """
+    name = qualified_name(target)
+    call = LibraryCall(target, args, kwargs, reason or _default_reason(name, origin), origin)
+    call.aliases = name is None or target.is_view
+    if reason is None and name in _PLANS:
+        call.can_fail = False
+        results = _PLANS[name](call, results)
+    return call, results
+
+
+def _default_reason(name: str | None, origin: Origin) -> str:
+    if name is None:
+        return f"{origin.op} is Python code, which runs as it is"
+    if not name.startswith("aten::"):
+        return f"{name} is a custom operator, which runs its own kernel"
+    return f"{origin.op} has no form as loops, so ATen's kernel runs"
+
+
+def _matmul(call: LibraryCall, result: Geometry) -> Geometry:
+    *bias, left, right = call.args
+    call.args = (*(_needing("any", operand) for operand in bias), _needing("matrix", left), _needing("matrix", right))
+    call.reason = MATMUL_REASON
+    return result
+
+
+def _attention(call: LibraryCall, results: Any) -> Any:
+    call.args = tuple(_needing("rows", arg) if _rank(arg) == 4 else arg for arg in call.args)
+    if call.kwargs.get("attn_mask") is not None:
+        call.kwargs["attn_mask"] = _needing("any", call.kwargs["attn_mask"])
+    call.reason = ATTENTION_REASON
+    return results
+
+
+def _device_attention(call: LibraryCall, results: Any) -> Any:
+    """The GPU's kernels also demand alignment, which eager's layout is known to have."""
+    call.reason = ATTENTION_REASON
+    return results
+
+
+def _convolution(call: LibraryCall, result: Geometry) -> Geometry:
+    image, weight, *rest = call.args
+    call.reason = CONVOLUTION_REASON
+    if not _prefers_channels_last(image):
+        return result
+    call.args = (_channels_last(image), _needing("any", weight), *rest)
+    return replace(result, strides=dense_strides(result.shape, CHANNELS_LAST))
+
+
+def _convolution_backward(call: LibraryCall, results: Any) -> Any:
+    grad, image, weight, *rest = call.args
+    call.reason = CONVOLUTION_REASON
+    if not _prefers_channels_last(image):
+        return results
+    call.args = (_channels_last(grad), _channels_last(image), _needing("any", weight), *rest)
+    return [
+        replace(result, strides=dense_strides(result.shape, CHANNELS_LAST)) if _rank(result) == 4 else result
+        for result in results
+    ]
+
+
+def _prefers_channels_last(image: Operand) -> bool:
+    return _rank(image) == 4 and image.array.dtype.is_floating_point and image.array.dtype != torch.float64
+
+
+def _channels_last(operand: Operand) -> Operand:
+    return Operand(operand.array, dense_strides(operand.array.shape, CHANNELS_LAST))
+
+
+def _needing(need: Any, operand: Operand) -> Operand:
+    """A copy, if one must be made, keeps eager's layout where that meets the need, and else is row-major."""
+    shape, strides = operand.array.shape, operand.strides
+    unit_dims: tuple[Size, ...] = {"any": strides, "rows": strides[-1:], "matrix": strides[-2:]}[need]
+    usable = 1 in unit_dims and 0 not in strides
+    return Operand(operand.array, strides if usable else dense_strides(shape), need)
+
+
+def _rank(value: Any) -> int | None:
+    if isinstance(value, Operand):
+        return len(value.array.shape)
+    return len(value.shape) if isinstance(value, Geometry) else None
+
+
+_PLANS: dict[str, Callable[[LibraryCall, Any], Any]] = {
+    **{f"aten::{name}": _matmul for name in ("mm", "addmm", "bmm", "baddbmm")},
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": _attention,
+    **{
+        f"aten::_scaled_dot_product_{kind}_attention{phase}": _device_attention
+        for kind in ("flash", "efficient", "cudnn")
+        for phase in ("", "_backward")
+    },
+}

@@ -1,0 +1,173 @@
+"""Sums, extremes and their positions, variances and vector norms."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from compiler.loops import expr as ops
+from compiler.loops.build import Coords
+from compiler.loops.expr import Expr, eq, ne, where
+from compiler.loops.index import minimum
+from compiler.loops.program import Array, Combine
+from compiler.lowering.dtypes import Number, is_nan, ordered, position_dtype, scalar, widened
+from compiler.lowering.op import Op
+from compiler.lowering.pointwise import absolute, at_least, exp, log, sqrt
+from compiler.lowering.registry import Declined, lowers
+from compiler.lowering.rows import Rows
+
+Dims = int | Sequence[int] | None
+
+
+def accumulated(op: Op, x: Array, at: Coords) -> Expr:
+    """An element as eager accumulates it: cast to the result's dtype first."""
+    return x[at].to(op.dtype).to(op.wide)
+
+
+def for_dtype(combine: Combine, dtype: torch.dtype) -> Combine:
+    if dtype == torch.bool and combine in ("sum", "prod"):
+        return "max" if combine == "sum" else "min"
+    return combine
+
+
+def _total(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Array:
+    return Rows.along(op, x, dim).reduce(for_dtype(combine, op.dtype), lambda at: accumulated(op, x, at))
+
+
+lowers("sum", "sum.dim_IntList")(functools.partial(_total, "sum"))
+lowers("prod", "prod.dim_int")(functools.partial(_total, "prod"))
+
+
+@lowers("nansum")
+def nansum(op: Op, x: Array, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Array:
+    return Rows.along(op, x, dim).reduce(
+        for_dtype("sum", op.dtype), lambda at: where(is_nan(ordered(x[at])), 0, accumulated(op, x, at))
+    )
+
+
+@lowers("mean", "mean.dim")
+def mean(op: Op, x: Array, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Array:
+    return Rows.along(op, x, dim).mean(lambda at: x[at].to(op.wide))
+
+
+@lowers("count_nonzero", "count_nonzero.dim_IntList")
+def count_nonzero(op: Op, x: Array, dim: Dims = None) -> Array:
+    rows = Rows.along(op, x, dim)
+    return rows.sum(lambda at: x[at].to(torch.bool).to(position_dtype(rows.length)))
+
+
+def _quantify(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    # Unlike the other reductions, these take an empty list of dimensions at its word.
+    rows = Rows(op, x.shape, dim) if isinstance(dim, Sequence) else Rows.along(op, x, dim)
+    return rows.reduce(combine, lambda at: x[at].to(torch.bool))
+
+
+lowers("any", "any.dim", "any.dims", "_is_any_true")(functools.partial(_quantify, "max"))
+lowers("all", "all.dim", "all.dims", "_is_all_true")(functools.partial(_quantify, "min"))
+
+
+def _extreme(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    rows = Rows.along(op, x, dim)
+    if rows.length == 0:
+        raise Declined("an empty tensor has no extreme")
+    return rows.reduce(combine, lambda at: x[at].to(widened(x.dtype)))
+
+
+def _extreme_and_position(
+    combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    """Two plain reductions, which vectorise. Where a row has a NaN, only a NaN can match."""
+    rows, extreme = Rows.along(op, x, dim), _extreme(combine, op, x, dim)
+    dtype = position_dtype(rows.length)
+
+    def candidate(at: Coords) -> Expr:
+        value = ordered(x[at])
+        matches = eq(value, ordered(extreme[at])) | is_nan(value)
+        return where(matches, rows.position(at, dtype), scalar(rows.length - 1, dtype))
+
+    return extreme, rows.reduce("min", candidate)
+
+
+def _position(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    if x.dtype == torch.bool:
+        raise Declined("eager does not search bools for an extreme")
+    return _extreme_and_position(combine, op, x, dim)[1]
+
+
+for _combine in ("max", "min"):
+    lowers(_combine, f"a{_combine}")(functools.partial(_extreme, _combine))
+    lowers(f"{_combine}.dim")(functools.partial(_extreme_and_position, _combine))
+    lowers(f"arg{_combine}")(functools.partial(_position, _combine))
+
+
+@lowers("aminmax")
+def both_extremes(op: Op, x: Array, dim: Dims = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return _extreme("min", op, x, dim), _extreme("max", op, x, dim)
+
+
+def _spread_and_mean(
+    root: bool, op: Op, x: Array, dim: Dims = None, correction: Number | None = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    rows = Rows.along(op, x, dim)
+    center, squares = rows.moments(lambda at: x[at].to(op.wide))
+    freedom = at_least(rows.count(op.wide) - scalar(1 if correction is None else correction, op.wide), 0)
+    return rows.map(lambda at: sqrt(squares[at] / freedom) if root else squares[at] / freedom), center
+
+
+def _spread(root: bool, op: Op, x: Array, dim: Dims = None, correction: Number | None = None, **_: bool) -> Array:
+    return _spread_and_mean(root, op, x, dim, correction)[0]
+
+
+for _name, _root in (("var", False), ("std", True)):
+    lowers(f"{_name}.correction")(functools.partial(_spread, _root))
+    lowers(f"{_name}_mean.correction")(functools.partial(_spread_and_mean, _root))
+
+
+@lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
+def vector_norm(
+    op: Op, x: Array, order: Number | None = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Array:
+    order = 2 if order is None else order
+    rows = Rows.along(op, x, dim)
+    if not isinstance(order, int | float):
+        raise Declined("the order of the norm changes between calls")
+    if rows.length == 0 and (order < 0 or order == math.inf):
+        raise Declined("an empty tensor has no norm of this order")
+
+    def magnitude(at: Coords) -> Expr:
+        return absolute(x[at].to(op.wide))
+
+    if order == 0:
+        return rows.sum(lambda at: ne(magnitude(at), 0).to(op.wide))
+    if math.isinf(order) or rows.length == 1:
+        return rows.reduce("max" if order > 0 else "min", magnitude)
+    if order == 1:
+        return rows.sum(magnitude)
+    if order == 2:
+        squares = rows.sum(lambda at: x[at].to(op.wide) * x[at].to(op.wide))
+        return rows.map(lambda at: sqrt(squares[at]))
+    powers = rows.sum(lambda at: ops.apply("pow", magnitude(at), order))
+    return rows.map(lambda at: ops.apply("pow", powers[at], 1 / order))
+
+
+@lowers("logsumexp")
+def logsumexp(op: Op, x: Array, dim: Dims, keepdim: bool = False) -> Array:
+    rows = Rows.along(op, x, dim)
+    largest = rows.reduce("max", lambda at: x[at].to(op.wide))
+    shift = rows.map(lambda at: where(eq(absolute(largest[at]), math.inf), 0, largest[at]))
+    total = rows.sum(lambda at: exp(x[at].to(op.wide) - shift[at]))
+    return rows.map(lambda at: log(total[at]) + shift[at])
+
+
+@lowers("dot", "vdot")
+def dot(op: Op, a: Array, b: Array) -> Array:
+    if op.dtype == torch.bool:
+        raise Declined("eager has no dot product of bools")
+    return Rows.along(op, a, None).sum(lambda at: a[at].to(op.wide) * b[at].to(op.wide))
+
+
+@lowers("trace")
+def trace(op: Op, x: Array) -> Array:
+    length = op.sizes.extent(minimum(*x.shape))
+    return op.reduce("sum", (), [length], lambda _, at: accumulated(op, x, at * 2))
