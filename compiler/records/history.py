@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import uuid
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class History:
         self.engine = engine
         self.rank: int | None = None  # set in a report that was merged from many ranks
         self.live: Any = None  # what `compiler.session` runs again; a loaded report has none
+        # The compiled graphs that can still run, by graph id. Weak, because frozen ones hold weights.
+        self.programs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._rows: defaultdict[str, list[Row]] = defaultdict(list)
         self._providers: defaultdict[str, list[Callable[[], Iterable[Row]]]] = defaultdict(list)
         self._files: set[str] = set()

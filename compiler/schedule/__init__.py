@@ -1,1 +1,42 @@
-"""Layout, inline or store, fusion, loop order and the memory plan."""
+"""From a program of arrays to kernels: layout, inline or store, fusion, loop order and the memory plan."""
+
+from dataclasses import replace
+
+from compiler.loops.program import Operand, Program
+from compiler.schedule.decisions import Decision, Overrides
+from compiler.schedule.form_kernels import Memory, form_steps
+from compiler.schedule.fuse import fuse
+from compiler.schedule.inline import inline
+from compiler.schedule.kernel import Schedule
+from compiler.schedule.place_operands import place_operands
+from compiler.schedule.split_reductions import split_reductions
+from compiler.schedule.target import Target
+from compiler.schedule.update_in_place import update_in_place
+
+
+def schedule_program(program: Program, target: Target, overrides: Overrides | None = None) -> Schedule:
+    overrides = overrides or Overrides()
+    draft = place_operands(program)
+    split_reductions(draft, target)
+    staged = inline(draft, overrides)
+    groups, fusions = fuse(update_in_place(staged.steps, draft), draft, overrides)
+    memory = Memory(draft, groups)
+    steps = list(form_steps(groups, memory))
+    inputs = [array and memory.buffer(array) for array in program.inputs]
+    outputs = [memory.region(output) if isinstance(output, Operand) else output for output in program.outputs]
+    stored_because = {array.origin.node: reason for array, reason in staged.stored_because.items()}
+    return Schedule(program, inputs, steps, outputs, _between_nodes(staged.decisions + fusions, stored_because))
+
+
+def _between_nodes(decisions: list[Decision], stored_because: dict[str, str]) -> list[Decision]:
+    """One decision for each pair of the user's nodes. Where a node is several arrays, the largest speaks for it."""
+    chosen: dict[tuple[str, str], Decision] = {}
+    for decision in decisions:
+        pair = producer, consumer = decision.producer.node, decision.consumer.node
+        if producer == consumer or (pair in chosen and chosen[pair].bytes >= decision.bytes):
+            continue
+        if not decision.fused and producer in stored_because and decision.rule not in ("library-call", "broadcast"):
+            reason = f"{decision.reason}; and {{producer}} is not recomputed, as {stored_because[producer]}"
+            decision = replace(decision, reason=reason, legal=True)
+        chosen[pair] = decision
+    return list(chosen.values())

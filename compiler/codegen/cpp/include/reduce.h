@@ -1,0 +1,91 @@
+// Accumulators. Each takes scalars or vectors: value() gives one total for each lane, and fold() the total of all.
+extern "C" {
+void* aligned_alloc(__SIZE_TYPE__ alignment, __SIZE_TYPE__ size);
+void free(void*);
+}
+
+namespace ce {
+
+template <class V> struct Halves { Vector<Lane<V>, width<V> / 2> low, high; };
+
+template <class V, class Op> CE_FUNCTION Lane<V> fold_lanes(V x, Op op) {
+  if constexpr (width<V> == 1) return x[0];
+  else if constexpr (width<V> == 2) return op(x[0], x[1]);
+  else {
+    const auto halves = bitcast<Halves<V>>(x);
+    return fold_lanes(op(halves.low, halves.high), op);
+  }
+}
+
+struct Add { template <class V> CE_INLINE V operator()(V a, V b) const { return a + b; } };
+struct Multiply { template <class V> CE_INLINE V operator()(V a, V b) const { return a * b; } };
+struct Or { template <class V> CE_INLINE V operator()(V a, V b) const { return a | b; } };
+struct And { template <class V> CE_INLINE V operator()(V a, V b) const { return a & b; } };
+struct Larger { template <class V> CE_INLINE V operator()(V a, V b) const { return b > a ? b : a; } };
+struct Smaller { template <class V> CE_INLINE V operator()(V a, V b) const { return b < a ? b : a; } };
+
+template <class V, class Op> struct Total {
+  V total;
+  CE_INLINE void start(V identity) { total = identity; }
+  CE_INLINE void add(V x) { total = Op()(total, x); }
+  CE_INLINE V value() const { return total; }
+  CE_INLINE auto fold() const { return fold_lanes(total, Op()); }
+};
+
+// Floats accumulate in doubles. That is more accurate than a cascade, needs no bookkeeping, and its two
+// independent halves hide the latency of the add.
+template <class V, class Op> struct WideTotal {
+  typedef Vector<double, width<V> / 2> Wide;
+  Wide low, high;
+  CE_INLINE static Wide widened(Vector<float, width<V> / 2> half) {
+#ifdef __AVX2__
+    if constexpr (sizeof(Wide) >= 32) {
+      Wide wide;
+      asm("vcvtps2pd %1, %0" : "=v"(wide) : "v"(half));
+      return wide;
+    }
+#endif
+    return convert<Wide>(half);
+  }
+  CE_INLINE void start(V identity) { low = high = splat<Wide>(identity[0]); }
+  CE_INLINE void add(V x) {
+    const auto halves = bitcast<Halves<V>>(x);
+    low = Op()(low, widened(halves.low));
+    high = Op()(high, widened(halves.high));
+  }
+  CE_INLINE V value() const {
+    typedef Vector<float, width<V> / 2> Half;
+    return bitcast<V>(Halves<V>{convert<Half>(low), convert<Half>(high)});
+  }
+  CE_INLINE float fold() const { return fold_lanes(Op()(low, high), Op()); }
+};
+
+template <class Op> struct WideTotal<float, Op> : Total<double, Op> {
+  CE_INLINE float value() const { return this->total; }
+};
+
+// The largest or smallest float. NaNs are noted on the side, which keeps them off the critical path.
+template <class V, class Op> struct Extreme {
+  V best, nan;
+  CE_INLINE void start(V identity) { best = identity, nan = V{}; }
+  CE_INLINE void add(V x) { best = Op()(best, x), nan = x != x ? x : nan; }
+  CE_INLINE V value() const { return nan != nan ? nan : best; }
+  CE_INLINE auto fold() const {
+    return any(convert<Mask<V>>(nan != nan)) ? (Lane<V>)__builtin_nan("") : fold_lanes(best, Op());
+  }
+};
+
+// `x` in the first `lanes`, and `identity` in the rest.
+template <class V> CE_FUNCTION V padded(V x, int lanes, V identity) {
+  return lanes == width<V> ? x : select(first_lanes<Mask<V>>(lanes), x, identity);
+}
+
+// One thread's copy of a row, for a value that is dear to compute and that a later sweep needs again.
+template <class V> struct Row {
+  V* vectors;
+  explicit Row(i64 count) : vectors((V*)aligned_alloc(64, (count * sizeof(V) / 64 + 1) * 64)) {}
+  ~Row() { free(vectors); }
+  CE_INLINE V& operator[](i64 slot) { return vectors[slot]; }
+};
+
+}  // namespace ce

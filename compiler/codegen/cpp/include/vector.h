@@ -1,0 +1,294 @@
+// Vectors, and moving them to and from memory. No system header is included: they would triple the build time.
+//
+// A register holds float, double, i32 or i64 lanes. Half precision widens to float; narrow integers widen to i32;
+// a bool is an i32 lane of 0 or -1. Most functions here take a scalar as well as a vector.
+typedef int i32;
+typedef long long i64;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+struct bf16 { unsigned short bits; };
+struct f16 { unsigned short bits; };
+
+#define CE_INLINE __attribute__((always_inline))
+#define CE_FUNCTION CE_INLINE inline
+#define CE_VECTORS(N)                                           \
+  typedef float f32x##N __attribute__((vector_size(4 * N)));    \
+  typedef double f64x##N __attribute__((vector_size(8 * N)));   \
+  typedef i32 i32x##N __attribute__((vector_size(4 * N)));      \
+  typedef i64 i64x##N __attribute__((vector_size(8 * N)));
+CE_VECTORS(2) CE_VECTORS(4) CE_VECTORS(8) CE_VECTORS(16)
+
+#if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
+#define CE_MASK_REGISTERS 1
+#endif
+
+namespace ce {
+
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(sizeof(T) * N))); };
+template <class T, int N> using Vector = typename VectorOf<T, N>::type;
+template <class T> T plain(T);
+template <class V> using Lane = decltype(plain(V{}[0]));
+template <class V> constexpr int width = sizeof(V) / sizeof(Lane<V>);
+template <class V> using Mask = Vector<i32, width<V>>;
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+// The same bytes as another type, cut short or padded with zeros.
+template <class To, class From> CE_FUNCTION To bitcast(From from) {
+  To to{};
+  __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+template <class To, class From> CE_FUNCTION To convert(From from) { return __builtin_convertvector(from, To); }
+template <class V> CE_FUNCTION V splat(Lane<V> x) { return x - V{}; }  // minus, so that -0.0 stays -0.0
+template <class V> CE_FUNCTION V iota() {
+  static constexpr Lane<V> counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  V v;
+  __builtin_memcpy(&v, counting, sizeof v);
+  return v;
+}
+
+CE_FUNCTION i64 min(i64 a, i64 b) { return a < b ? a : b; }
+CE_FUNCTION i64 max(i64 a, i64 b) { return a > b ? a : b; }
+CE_FUNCTION i64 clamp(i64 index, i64 extent) { return max(min(index, extent - 1), 0); }
+CE_FUNCTION i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
+CE_FUNCTION i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
+
+// Calls body(i, lanes) for each vector of [first, last). All but the last call have a constant, full `lanes`.
+template <int N, class Body> CE_FUNCTION void for_lanes(i64 first, i64 last, Body body) {
+  i64 i = first;
+  for (; i + N <= last; i += N) body(i, N);
+  if (i < last) {
+    const int lanes = last - i;
+    if (lanes >= N) __builtin_unreachable();
+    body(i, lanes);
+  }
+}
+
+// A vector made one lane at a time, for gathers and for indices that divide.
+template <class V, class Element> CE_FUNCTION V by_lane(int lanes, Element element) {
+  Lane<V> each[width<V>] = {};
+  for (int lane = 0; lane < lanes; ++lane) each[lane] = element(lane);
+  V v;
+  __builtin_memcpy(&v, each, sizeof v);
+  return v;
+}
+
+template <class M> CE_FUNCTION M first_lanes(int lanes) { return lanes == width<M> ? ~M{} : iota<M>() < lanes; }
+
+// The lanes where start + lane * step is not negative. Far from zero, only the sign of `start` matters.
+template <class M> CE_FUNCTION M holds(i64 start, i32 step) {
+  return iota<M>() * step >= (i32)-max(min(start, 1 << 30), -(1 << 30));
+}
+
+template <class V> CE_FUNCTION V select(Mask<V> mask, V a, V b) {
+  if constexpr (sizeof(Lane<V>) == 4) return mask < 0 ? a : b;
+  else return convert<Vector<i64, width<V>>>(mask) < 0 ? a : b;
+}
+
+// NaN wins, whichever side it is on.
+template <class V> CE_FUNCTION V maximum(V a, V b) { return b != b ? b : (b > a ? b : a); }
+template <class V> CE_FUNCTION V minimum(V a, V b) { return b != b ? b : (b < a ? b : a); }
+
+// Division never traps: the program checks for zero divisors itself, and the lowest integer over -1 wraps.
+template <class V> CE_FUNCTION V safe_divisor(V b) { return (b == 0) | (b == -1) ? V{} + 1 : b; }
+template <class V> CE_FUNCTION V truncdiv(V a, V b) { return b == -1 ? -a : a / safe_divisor(b); }
+template <class V> CE_FUNCTION V rem(V a, V b) { return a % safe_divisor(b); }
+
+// ---- Half precision, held in floats ----
+
+template <class V> CE_FUNCTION V round_bf16(V x) {
+  const auto bits = (Vector<u32, width<V>>)x;
+  const V rounded = (V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  return x == x ? rounded : splat<V>(__builtin_nanf(""));
+}
+
+template <class V> CE_FUNCTION V from_f16_bits(Mask<V> half) {
+  const Mask<V> magnitude = (half & 0x7fff) << 13;
+  const Mask<V> finite = (Mask<V>)((V)magnitude * 0x1p112f);
+  return (V)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (half & 0x8000) << 16);
+}
+
+template <class V> CE_FUNCTION Mask<V> to_f16_bits(V x) {
+  const Mask<V> bits = (Mask<V>)x, magnitude = bits & 0x7fffffff;
+  const Mask<V> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Mask<V> subnormal = (Mask<V>)((V)magnitude + 0.5f) - 0x3f000000;  // the sum rounds to a multiple of 2^-24
+  const Mask<V> huge = magnitude > 0x7f800000 ? Mask<V>{} + 0x7e00 : Mask<V>{} + 0x7c00;
+  return (magnitude >= 0x47800000 ? huge : magnitude < 0x38800000 ? subnormal : normal) | (bits >> 16 & 0x8000);
+}
+
+// ---- Between a register and the narrower lanes of memory ----
+
+template <class T> struct Stored { typedef T lane; };
+template <> struct Stored<bool> { typedef unsigned char lane; };
+template <> struct Stored<bf16> { typedef unsigned short lane; };
+template <> struct Stored<f16> { typedef unsigned short lane; };
+template <class T, class V> using Packed = Vector<typename Stored<T>::lane, width<V>>;
+template <class P> using Register = Vector<char, (sizeof(P) < 16 ? 16 : sizeof(P))>;
+
+template <class M, class P> CE_FUNCTION M widen(P packed) {
+#ifdef __AVX2__
+  if constexpr (sizeof(M) >= 16) {
+    M wide;
+    const auto source = bitcast<Register<P>>(packed);
+    if constexpr (same<Lane<P>, unsigned char>) asm("vpmovzxbd %1, %0" : "=v"(wide) : "v"(source));
+    if constexpr (same<Lane<P>, signed char>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(source));
+    if constexpr (same<Lane<P>, unsigned short>) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(source));
+    if constexpr (same<Lane<P>, short>) asm("vpmovsxwd %1, %0" : "=v"(wide) : "v"(source));
+    return wide;
+  }
+#endif
+  if constexpr (sizeof(Lane<P>) == 1) return convert<M>(convert<Vector<short, width<M>>>(packed));
+  else return convert<M>(packed);
+}
+
+template <class P, class M> CE_FUNCTION P narrow(M wide) {
+#ifdef CE_MASK_REGISTERS
+  if constexpr (sizeof(M) >= 16) {
+    Register<P> packed;
+    if constexpr (sizeof(Lane<P>) == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(wide));
+    else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(wide));
+    return bitcast<P>(packed);
+  }
+#endif
+  return convert<P>(convert<Vector<short, width<M>>>(wide));
+}
+
+template <class V, class T> CE_FUNCTION V unpack(Packed<T, V> packed) {
+  if constexpr (sizeof(T) == sizeof(Lane<V>)) return packed;
+  else if constexpr (same<T, bool>) return widen<V>(packed) != 0;
+  else if constexpr (same<T, bf16>) return (V)(widen<Mask<V>>(packed) << 16);
+  else if constexpr (!same<T, f16>) return widen<V>(packed);
+#ifdef __F16C__
+  else if constexpr (sizeof(V) >= 16) {
+    V x;
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(bitcast<Register<Packed<T, V>>>(packed)));
+    return x;
+  }
+#endif
+  else return from_f16_bits<V>(widen<Mask<V>>(packed));
+}
+
+template <class T, class V> CE_FUNCTION Packed<T, V> pack(V x) {
+  typedef Packed<T, V> P;
+  if constexpr (sizeof(T) == sizeof(Lane<V>)) return x;
+  else if constexpr (same<T, bool>) return narrow<P>(-x);
+  else if constexpr (same<T, bf16>) return narrow<P>((Mask<V>)x >> 16);  // already rounded
+  else if constexpr (!same<T, f16>) return narrow<P>(x);
+#ifdef __F16C__
+  else if constexpr (sizeof(V) >= 16) {
+    Register<P> packed;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x));
+    return bitcast<P>(packed);
+  }
+#endif
+  else return narrow<P>(to_f16_bits(x));
+}
+
+template <class V> CE_FUNCTION V round_f16(V x) { return unpack<V, f16>(pack<f16>(x)); }
+
+// One element. `get` and `put` are for half precision, and for code that serves every type.
+template <class T> CE_FUNCTION T get(const T* p) { return *p; }
+CE_FUNCTION float get(const bf16* p) { return bitcast<float>((u32)p->bits << 16); }
+CE_FUNCTION float get(const f16* p) { return from_f16_bits<f32x4>(i32x4{p->bits})[0]; }
+template <class T, class X> CE_FUNCTION void put(T* p, X x) { *p = x; }
+CE_FUNCTION void put(bf16* p, float x) { p->bits = bitcast<u32>(x) >> 16; }
+CE_FUNCTION void put(f16* p, float x) { p->bits = to_f16_bits(f32x4{x})[0]; }
+
+// ---- Loads and stores. Lanes that are masked off, or past `lanes`, touch no memory and load as zero ----
+
+#ifdef CE_MASK_REGISTERS
+template <class M> CE_FUNCTION unsigned short mask_bits(M mask) {
+  unsigned short bits;
+  asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(bitcast<Register<M>>(mask)));
+  return bits;
+}
+
+template <class P> CE_FUNCTION P load_bits(const void* p, unsigned short bits) {
+  Register<P> v;
+  const auto& memory = *(const char(*)[sizeof(Register<P>)])p;
+#define CE_LOAD(op) asm(op " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(memory), "Yk"(bits))
+  if constexpr (sizeof(Lane<P>) == 1) CE_LOAD("vmovdqu8");
+  if constexpr (sizeof(Lane<P>) == 2) CE_LOAD("vmovdqu16");
+  if constexpr (sizeof(Lane<P>) == 4) CE_LOAD("vmovdqu32");
+  if constexpr (sizeof(Lane<P>) == 8) CE_LOAD("vmovdqu64");
+  return bitcast<P>(v);
+}
+
+template <class P> CE_FUNCTION void store_bits(void* p, P packed, unsigned short bits) {
+  auto& memory = *(char(*)[sizeof(Register<P>)])p;
+#define CE_STORE(op) asm(op " %1, %0%{%2%}" : "+m"(memory) : "v"(bitcast<Register<P>>(packed)), "Yk"(bits))
+  if constexpr (sizeof(Lane<P>) == 1) CE_STORE("vmovdqu8");
+  if constexpr (sizeof(Lane<P>) == 2) CE_STORE("vmovdqu16");
+  if constexpr (sizeof(Lane<P>) == 4) CE_STORE("vmovdqu32");
+  if constexpr (sizeof(Lane<P>) == 8) CE_STORE("vmovdqu64");
+}
+#endif
+
+template <class M> CE_FUNCTION bool any(M mask) {
+#ifdef CE_MASK_REGISTERS
+  return mask_bits(mask);
+#else
+  const auto pairs = (Vector<u64, width<M> / 2>)mask;
+  u64 found = 0;
+  for (int i = 0; i < width<M> / 2; ++i) found |= pairs[i];
+  return found;
+#endif
+}
+
+template <class V, class T> CE_FUNCTION V load(const T* p, int lanes = width<V>) {
+  Packed<T, V> packed{};
+  if (lanes == width<V>) __builtin_memcpy(&packed, p, sizeof packed);
+#ifdef CE_MASK_REGISTERS
+  else packed = load_bits<Packed<T, V>>(p, (1u << lanes) - 1);
+#else
+  else packed = by_lane<Packed<T, V>>(lanes, [&](int lane) { return ((const typename Stored<T>::lane*)p)[lane]; });
+#endif
+  return unpack<V, T>(packed);
+}
+
+template <class V, class T> CE_FUNCTION V load_where(const T* p, Mask<V> mask) {
+#ifdef CE_MASK_REGISTERS
+  return unpack<V, T>(load_bits<Packed<T, V>>(p, mask_bits(mask)));
+#else
+  if (!any(~mask)) return load<V>(p);
+  if (!any(mask)) return V{};
+  const auto* lanes = (const typename Stored<T>::lane*)p;
+  return unpack<V, T>(by_lane<Packed<T, V>>(width<V>, [&](int lane) { return mask[lane] ? lanes[lane] : 0; }));
+#endif
+}
+
+template <class T, class V> CE_FUNCTION void store_where(T* p, V x, Mask<V> mask) {
+  const auto packed = pack<T>(x);
+#ifdef CE_MASK_REGISTERS
+  store_bits(p, packed, mask_bits(mask));
+#else
+  for (int lane = 0; lane < width<V>; ++lane)
+    if (mask[lane]) ((typename Stored<T>::lane*)p)[lane] = packed[lane];
+#endif
+}
+
+template <class T, class V> CE_FUNCTION void store(T* p, V x, int lanes = width<V>) {
+  const auto packed = pack<T>(x);
+  if (lanes == width<V>) __builtin_memcpy(p, &packed, sizeof packed);
+#ifdef CE_MASK_REGISTERS
+  else store_bits(p, packed, (1u << lanes) - 1);
+#else
+  else for (int lane = 0; lane < lanes; ++lane) ((typename Stored<T>::lane*)p)[lane] = packed[lane];
+#endif
+}
+
+// ---- Running a kernel. args[0] is its number of tasks, and args[1] an estimate of its work ----
+
+// Below this many element-ops, about 4 microseconds, waking the other threads costs more than it saves.
+constexpr i64 WORTH_THREADS = 1 << 17;
+
+__attribute__((noinline)) inline int share(void (*kernel)(const i64*, i64, i64), const i64* args) {
+  const i64 tasks = args[0];
+  parallel(tasks > 1 && args[1] >= WORTH_THREADS, [&](int thread, int threads) {
+    kernel(args, tasks * thread / threads, tasks * (thread + 1) / threads);
+  });
+  return 0;
+}
+
+}  // namespace ce

@@ -1,0 +1,70 @@
+"""Which values a reduction kernel keeps in a small array rather than compute again."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from compiler.codegen.cpp.vectorise import operands_of
+from compiler.loops import expr as ops
+from compiler.loops.expr import Expr
+from compiler.loops.index import Axis, hint, product, stride_along
+from compiler.schedule.cost import own_cost
+from compiler.schedule.kernel import Kernel, Sweep
+
+# A kept row should stay in L2 beside the rows that it was computed from.
+LONGEST_KEPT_ROW = 1 << 16
+# Keeping costs a store and a load. A load counts double, as the row that it reads competes for L1.
+WORTH_KEEPING = 5
+
+
+def row_values(kernel: Kernel, axis: Axis | None) -> dict[Expr, Sweep]:
+    """The dear values that a later sweep needs again, with the sweep that first computes each."""
+    if axis is None or len(kernel.sweeps) < 2 or hint(product(each.extent for each in kernel.inner)) > LONGEST_KEPT_ROW:
+        return {}
+    computed: dict[Expr, Sweep] = {}
+    kept: dict[Expr, Sweep] = {}
+
+    def cost_again(expr: Expr) -> int:
+        parts = [part for part in _down_to([expr], kept.__contains__) if axis in part.axes]
+        return sum(1 if part in kept else _vector_cost(part, axis) for part in parts)
+
+    def keep(expr: Expr) -> bool:
+        if expr not in kept and expr in computed and axis in expr.axes and cost_again(expr) >= WORTH_KEEPING:
+            kept[expr] = computed[expr]
+        return expr in kept
+
+    for sweep in kernel.sweeps:
+        for expr in list(_down_to(sweep.values, keep)):
+            computed.setdefault(expr, sweep)
+    return kept
+
+
+def column_values(kernel: Kernel, sweep: Sweep, axis: Axis) -> list[Expr]:
+    """The values of a sweep that differ from column to column, but not from row to row."""
+
+    def is_per_column(expr: Expr) -> bool:
+        return axis in expr.axes and expr.axes.isdisjoint(kernel.inner)
+
+    found = [expr for expr in _down_to(sweep.values, is_per_column) if is_per_column(expr)]
+    return [expr for expr in found if sum(map(own_cost, ops.walk([expr]))) > 1 or _follows_a_sweep(expr)]
+
+
+def _follows_a_sweep(expr: Expr) -> bool:
+    return any(part.op == "accumulated" for part in ops.walk([expr]))
+
+
+def _vector_cost(expr: Expr, axis: Axis) -> int:
+    if expr.op != "read":
+        return own_cost(expr)
+    return 2 if stride_along(expr.detail.coords[0], axis) in (0, 1) else WORTH_KEEPING
+
+
+def _down_to(roots: Iterable[Expr], stops: Callable[[Expr], bool]) -> Iterator[Expr]:
+    """The nodes under `roots`, but none under a node at which it `stops`."""
+    stack = list(dict.fromkeys(roots))
+    seen = set(stack)
+    while stack:
+        expr = stack.pop()
+        yield expr
+        if not stops(expr):
+            children = operands_of(expr)
+            stack += (child for child in dict.fromkeys(children) if child not in seen)
+            seen.update(children)

@@ -1,0 +1,96 @@
+"""The C++ for all the kernels of a schedule: one function for each set of like kernels, and files to build."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from compiler.codegen.cpp.loops import KernelText, write_kernel
+from compiler.codegen.cpp.template import generalise
+from compiler.codegen.host.program import Launch, Pointer, Word
+from compiler.codegen.naming import Names, kernel_stem, provenance
+from compiler.schedule.kernel import Buffer, Kernel
+
+# Each file costs about as much to build as this much kernel text, so a small graph stays in one.
+SMALLEST_FILE = 3000
+# Headers beyond threads.h and vector.h, and what in a kernel's text calls for each.
+_OPTIONAL_HEADERS = {
+    "elementary.h": re.compile(r"ce::"),
+    "reduce.h": re.compile(r"Total<|Extreme<"),
+    "transpose.h": re.compile(r"Tile<"),
+    "random.h": re.compile(r"uniform<"),
+}
+
+
+@dataclass(frozen=True)
+class CppFunction:
+    """`name` does a range of tasks; `int run_<name>(const i64* args)` shares them among threads."""
+
+    name: str
+    comment: str
+    code: str
+    kernels: list[Kernel]
+    vector_bits: int
+
+    @property
+    def entry(self) -> str:
+        return f"run_{self.name}"
+
+    @property
+    def source(self) -> str:
+        return self.comment + self.code
+
+
+def generate(
+    kernels: Sequence[Kernel], vector_bytes: int, threads: int
+) -> tuple[list[CppFunction], dict[Kernel, Launch]]:
+    alike: dict[tuple, dict[Kernel, KernelText]] = {}
+    for kernel in kernels:
+        text = write_kernel(kernel, vector_bytes, threads)
+        alike.setdefault((text.body.pieces, text.declarations), {})[kernel] = text
+    names, functions, launches = Names(), [], {}
+    for texts in alike.values():
+        first, example = next(iter(texts.items()))
+        body, sizes = generalise([text.body for text in texts.values()])
+        name = names.new(kernel_stem(first))
+        declarations = [*example.declarations, *(f"const i64 n{number} = {{}};" for number in range(len(sizes[0])))]
+        comment = "".join(f"// {line}\n" for line in provenance(list(texts)))
+        functions.append(CppFunction(name, comment, _code(name, declarations, body), list(texts), example.vector_bits))
+        for (kernel, text), own_sizes in zip(texts.items(), sizes):
+            arguments: list[Word] = [Pointer(each) if isinstance(each, Buffer) else each for each in text.arguments]
+            launches[kernel] = Launch(functions[-1].entry, (text.tasks, text.work, *arguments, *own_sizes), kernel)
+    return functions, launches
+
+
+def translation_unit(codes: Sequence[str]) -> str:
+    """A self-contained source file with these functions."""
+    code = "\n".join(codes)
+    headers = ["threads.h", "vector.h", *(name for name, need in _OPTIONAL_HEADERS.items() if need.search(code))]
+    return "\n".join([*map(header, headers), "using namespace ce;\n", code])
+
+
+def split_into_files(functions: Sequence[CppFunction], cores: int) -> list[list[CppFunction]]:
+    """Files of about equal size, to build side by side."""
+    size = sum(len(function.code) for function in functions)
+    files: list[list[CppFunction]] = [[] for _ in range(min(cores, len(functions), 1 + size // SMALLEST_FILE))]
+    sizes = [0] * len(files)
+    for function in sorted(functions, key=lambda function: -len(function.code)):
+        smallest = sizes.index(min(sizes))
+        files[smallest].append(function)
+        sizes[smallest] += len(function.code)
+    return files
+
+
+@functools.cache
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath("include", name).read_text(encoding="utf-8")
+
+
+def _code(name: str, declarations: list[str], body: str) -> str:
+    lines = [declaration.format(f"args[{word}]") for word, declaration in enumerate(declarations, start=2)]
+    indented = "".join(f"  {line}\n" for line in [*lines, *body.split("\n")])
+    return (
+        f'extern "C" void {name}(const i64* args, i64 first, i64 last) {{\n{indented}}}\n\n'
+        f'extern "C" int run_{name}(const i64* args) {{ return share({name}, args); }}\n'
+    )

@@ -1,0 +1,285 @@
+"""The loop nest of one kernel, as the body of a C++ function that does the tasks `first` to `last`.
+
+There are three shapes of nest:
+
+- pointwise: the outer loops, the last in vectors, through transposed tiles where a read runs the other way;
+- rows: scalar outer loops around sweeps whose last loop is in vectors, with the lanes folded at the end;
+- columns: sweeps over a strip of the vectorised outer loop, with one accumulator for each vector of the strip.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from compiler.codegen.cpp.blocks import Blocks
+from compiler.codegen.cpp.keep import column_values, row_values
+from compiler.codegen.cpp.template import Template
+from compiler.codegen.cpp.types import STORED, scalar_type
+from compiler.codegen.cpp.values import Values
+from compiler.codegen.cpp.vectorise import Vectorisation, vectorise
+from compiler.loops.build import identity
+from compiler.loops.expr import Real
+from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along, substitute
+from compiler.schedule.cost import own_cost
+from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store, Sweep
+
+# With this many tasks for each thread, an uneven share costs at most a few percent.
+TASKS_PER_THREAD = 16
+# Elements in one task when a single loop has to be cut up: short enough to balance, long enough to hide the set-up.
+CHUNK = 2048
+# Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
+WIDEST_STRIP = 32
+
+
+@dataclass(frozen=True)
+class KernelText:
+    body: Template
+    declarations: tuple[str, ...]  # one for each of `arguments`, with {} for the word that holds it
+    arguments: tuple[Buffer | Symbol | Real, ...]
+    tasks: Size
+    work: Size
+    vector_bits: int
+
+
+def write_kernel(kernel: Kernel, vector_bytes: int, threads: int) -> KernelText:
+    plan = vectorise(kernel, vector_bytes)
+    parameters: dict[Buffer | Symbol | Real, str] = {}
+    declarations = []
+    for buffer in kernel.buffers:
+        is_written = buffer in kernel.written
+        name = f"out{kernel.written.index(buffer)}" if is_written else f"in{len(parameters)}"
+        kind = f"{'' if is_written else 'const '}{STORED[buffer.dtype]}*"
+        parameters[buffer] = name
+        declarations.append(f"{kind} const {name} = ({kind}){{}};")
+    for position, number in enumerate(kernel.numbers):
+        is_size = isinstance(number, Symbol)
+        name = parameters[number] = f"{'s' if is_size else 'x'}{position}"
+        declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
+    nest = _Nest(kernel, plan, parameters, threads)
+    body = Template.of("\n".join(nest.write()))
+    each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
+    work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
+    return KernelText(
+        body, tuple(declarations), tuple(parameters), nest.tasks, work, 8 * vector_bytes if plan.axis else 0
+    )
+
+
+class _Nest:
+    def __init__(
+        self, kernel: Kernel, plan: Vectorisation, parameters: dict[Buffer | Symbol | Real, str], threads: int
+    ) -> None:
+        self.tasks: Size = 1
+        self._kernel, self._plan, self._parameters, self._threads = kernel, plan, parameters, threads
+        self._blocks = Blocks()
+        self._values = Values(kernel, plan, self._blocks, parameters)
+        self._others = [axis for axis in kernel.outer if axis is not plan.axis and axis is not plan.tile_axis]
+
+    def write(self) -> list[str]:
+        if self._plan.axis not in self._kernel.outer:
+            self._rows()
+        elif self._kernel.inner:
+            self._columns()
+        else:
+            self._pointwise()
+        return self._blocks.current.lines
+
+    def _pointwise(self) -> None:
+        axis, across, lanes = self._vector_axis, self._plan.tile_axis, self._plan.lanes
+        if across is not None:
+            with self._tasks(self._others, across, lanes), self._vectors(axis):
+                self._through_tiles(across)
+        elif self._task_count(self._others) < self._enough_tasks and hint(axis.extent) > CHUNK:
+            with self._tasks(self._others, axis, CHUNK), self._vectors(axis, "start", "stop"):
+                self._store(self._kernel.stores)
+        else:
+            with self._tasks(self._others), self._vectors(axis):
+                self._store(self._kernel.stores)
+
+    def _through_tiles(self, across: Axis) -> None:
+        axis, values = self._vector_axis, self._values
+        tiles = {load: values.new_name("tile") for load in self._plan.tiled}
+        for load, name in tiles.items():
+            (offset,) = load.detail.coords
+            corner = substitute(offset, lambda atom: Axis(across.extent, "start") if atom is across else atom)
+            stride = stride_along(offset, axis)
+            assert stride is not None
+            source = f"{self._parameters[load.detail.source]} + {values.index(corner)}"
+            shape = f"{values.index(stride)}, {values.lanes or self._plan.lanes}, stop - start"
+            self._blocks.line(f"const Tile<{values.vector_type(load.dtype)}> {name}({source}, {shape});")
+        with self._blocks.nested(f"for (i64 {across} = start; {across} < stop; ++{across}) {{", [across]) as block:
+            block.known |= {load: f"{name}[{across} - start]" for load, name in tiles.items()}
+            self._store(self._kernel.stores)
+
+    def _rows(self) -> None:
+        kernel, axis, values = self._kernel, self._plan.axis, self._values
+        kept = {expr: (values.new_name("row"), sweep) for expr, sweep in row_values(kernel, axis).items()}
+        for expr, (name, _) in kept.items():
+            slots = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
+            self._blocks.line(f"Row<{values.vector_type(expr.dtype)}> {name}({values.index(slots)});")
+        with self._tasks(self._others):
+            for sweep in kernel.sweeps:
+                names = self._start(sweep, "")
+                if kept:
+                    self._blocks.line(f"{'i64 ' if sweep is kernel.sweeps[0] else ''}slot = 0;")
+                with self._loops([each for each in kernel.inner if each is not axis]), self._vectors(axis):
+                    earlier = kernel.sweeps[: kernel.sweeps.index(sweep)]
+                    self._blocks.current.known |= {
+                        expr: f"{name}[slot]" for expr, (name, first) in kept.items() if first in earlier
+                    }
+                    for expr, (name, first) in kept.items():
+                        if first is sweep:
+                            self._blocks.line(f"{name}[slot] = {values.value(expr)};")
+                    self._step(sweep, names)
+                    if kept:
+                        self._blocks.line("++slot;")
+                for accumulator, name in names.items():
+                    if not accumulator.running:
+                        self._blocks.current.known[accumulator.result] = total = values.new_name("t")
+                        kind = scalar_type(accumulator.value.dtype)
+                        self._blocks.line(f"const {kind} {total} = {name}.{'fold' if axis else 'value'}();")
+            self._store(kernel.stores)
+
+    def _columns(self) -> None:
+        kernel, axis, values, lanes = self._kernel, self._vector_axis, self._values, self._plan.lanes
+        vectors = max(1, -(-hint(axis.extent) // lanes))
+        strips = -(-vectors // WIDEST_STRIP)
+        if self._task_count(self._others) < self._enough_tasks:
+            strips += -strips % self._threads
+        width = -(-vectors // strips)
+        slot = f"[(u64)({axis} - start) / {lanes}]"
+        with self._tasks(self._others, axis, width * lanes):
+            task = self._blocks.current
+            for sweep in kernel.sweeps:
+                waiting = [expr for expr in column_values(kernel, sweep, axis) if expr not in task.known]
+                if columns := {expr: values.new_name("column") for expr in waiting}:
+                    for expr, name in columns.items():
+                        self._blocks.line(f"{values.vector_type(expr.dtype)} {name}[{WIDEST_STRIP}];")
+                    with self._vectors(axis, "start", "stop"):
+                        for expr, name in columns.items():
+                            self._blocks.line(f"{name}{slot} = {values.value(expr)};")
+                    task.known |= {expr: name + slot for expr, name in columns.items()}
+                names = self._start(sweep, slot)
+                with self._loops(kernel.inner), self._vectors(axis, "start", "stop"):
+                    self._step(sweep, names)
+                task.known |= {each.result: f"{name}.value()" for each, name in names.items() if not each.running}
+            if kernel.stores:
+                with self._vectors(axis, "start", "stop"):
+                    self._store(kernel.stores)
+
+    def _start(self, sweep: Sweep, slot: str) -> dict[Accumulator, str]:
+        """Declare a sweep's accumulators: an array of each, if they have a `slot`."""
+        names = {}
+        for accumulator in sweep.accumulators:
+            dtype, name = accumulator.value.dtype, self._values.new_name(accumulator.combine)
+            held = self._values.vector_type(dtype) if self._plan.axis else scalar_type(dtype)
+            kind, empty = (
+                _accumulator_type(accumulator, held),
+                self._values.vector(identity(accumulator.combine, dtype)),
+            )
+            if slot:
+                self._blocks.line(f"{kind} {name}[{WIDEST_STRIP}];")
+                each = f"for (i64 k = 0; k * {self._plan.lanes} < stop - start; ++k)"
+                self._blocks.line(f"{each} {name}[k].start({empty});")
+            else:
+                self._blocks.line(f"{kind} {name}; {name}.start({empty});")
+            names[accumulator] = name + slot
+        return names
+
+    def _step(self, sweep: Sweep, names: dict[Accumulator, str]) -> None:
+        values = self._values
+        for accumulator, name in names.items():
+            value = values.vector(accumulator.value)
+            if values.lanes and self._plan.axis in self._kernel.inner:
+                empty = values.vector(identity(accumulator.combine, accumulator.value.dtype))
+                value = f"padded({value}, {values.lanes}, {empty})"
+            self._blocks.line(f"{name}.add({value});")
+            if accumulator.running:
+                self._blocks.current.known[accumulator.result] = f"{name}.value()"
+        self._store(sweep.stores)
+
+    def _store(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            for value in store.values:
+                self._values.value(value)
+        for store in stores:
+            self._values.store(store)
+
+    @property
+    def _vector_axis(self) -> Axis:
+        assert self._plan.axis is not None
+        return self._plan.axis
+
+    @property
+    def _enough_tasks(self) -> int:
+        return TASKS_PER_THREAD * self._threads
+
+    @staticmethod
+    def _task_count(axes: Sequence[Axis]) -> int:
+        return hint(product(axis.extent for axis in axes))
+
+    @staticmethod
+    def _steps(axis: Axis, length: int) -> Size:
+        return (axis.extent + length - 1) // length
+
+    @contextmanager
+    def _tasks(self, axes: Sequence[Axis], cut: Axis | None = None, length: int = 1) -> Iterator[None]:
+        """Loop over this thread's tasks. A task is a point of the first few `axes`; or of all, and a piece of `cut`."""
+        shared = len(axes)
+        if cut is None:
+            shared = next((n for n in range(len(axes)) if self._task_count(axes[:n]) >= self._enough_tasks), shared)
+        digits: list[tuple[str, Size]] = [(axis.name, axis.extent) for axis in axes[:shared]]
+        if cut is not None:
+            digits.append(("piece", self._steps(cut, length)))
+        self.tasks = product(extent for _, extent in digits)
+        with ExitStack() as blocks:
+            if digits:
+                counter = digits[0][0] if len(digits) == 1 else "task"
+                opening = f"for (i64 {counter} = first; {counter} < last; ++{counter}) {{"
+                blocks.enter_context(self._blocks.nested(opening, axes[:shared]))
+            for position, (name, extent) in enumerate(digits if len(digits) > 1 else ()):
+                text = "task"
+                if position < len(digits) - 1:
+                    text += f" / ({self._values.index(product(each for _, each in digits[position + 1 :]))})"
+                self._blocks.line(
+                    f"const i64 {name} = {text}{f' % ({self._values.index(extent)})' if position else ''};"
+                )
+            if cut is not None:
+                piece, extent = self._values.index(length), self._values.index(cut.extent)
+                self._blocks.line(f"const i64 start = piece * {piece}, stop = min(start + {piece}, {extent});")
+            blocks.enter_context(self._loops(axes[shared:]))
+            yield
+
+    @contextmanager
+    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with ExitStack() as blocks:
+            for axis in axes:
+                opening = f"for (i64 {axis} = 0; {axis} < {self._values.index(axis.extent)}; ++{axis}) {{"
+                blocks.enter_context(self._blocks.nested(opening, [axis]))
+            yield
+
+    @contextmanager
+    def _vectors(self, axis: Axis | None, start: str = "0", stop: str | None = None) -> Iterator[None]:
+        if axis is None:
+            yield
+            return
+        lanes, stop = self._plan.lanes, stop or self._values.index(axis.extent)
+        if exact_quotient(axis.extent, lanes) is not None:
+            opening, closing = f"for (i64 {axis} = {start}; {axis} < {stop}; {axis} += {lanes}) {{", "}"
+        else:
+            opening, closing = f"for_lanes<{lanes}>({start}, {stop}, [&](i64 {axis}, int lanes) CE_INLINE {{", "});"
+            self._values.lanes = "lanes"
+        with self._blocks.nested(opening, [axis], closing):
+            yield
+        self._values.lanes = ""
+
+
+def _accumulator_type(accumulator: Accumulator, held: str) -> str:
+    dtype, combine = accumulator.value.dtype, accumulator.combine
+    if dtype == torch.bool:
+        return f"Total<{held}, {'Or' if combine in ('sum', 'max') else 'And'}>"
+    op = {"sum": "Add", "prod": "Multiply", "max": "Larger", "min": "Smaller"}[combine]
+    if combine in ("max", "min"):
+        return f"{'Extreme' if dtype.is_floating_point else 'Total'}<{held}, {op}>"
+    return f"{'WideTotal' if dtype == torch.float32 else 'Total'}<{held}, {op}>"

@@ -1,0 +1,129 @@
+"""The host program as data: what to allocate, launch, call and free, in order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler.loops.expr import Real
+from compiler.loops.index import Size, hint
+from compiler.loops.program import Constant, Input
+from compiler.schedule.kernel import Buffer, Call, Kernel, Region, Schedule, Step, Verify
+from compiler.schedule.plan_memory import Slot, last_uses, plan_scratch
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer's element number `offset`."""
+
+    buffer: Buffer
+    offset: Size = 0
+
+
+Word = Pointer | Size | Real | float
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run `function` for a kernel, or for a library call that one of our own routines serves.
+
+    A C function is `int function(const int64_t* words)`: a float is passed as the bits of a double, and any result
+    but zero means that memory ran out. A function that `takes_tensors` is a Python callable, such as a Triton
+    launcher, and gets a tensor for each pointer and each number as it is.
+    """
+
+    function: str
+    words: tuple[Word, ...]
+    step: Kernel | Call
+    takes_tensors: bool = False
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Free:
+    buffers: tuple[Buffer, ...]
+
+
+Instruction = Allocate | Launch | Call | Verify | Free
+
+
+@dataclass
+class HostProgram:
+    schedule: Schedule
+    instructions: list[Instruction]
+    scratch: dict[Buffer, Slot]  # the buffers that are never tensors, only addresses
+
+    @property
+    def slots(self) -> list[Slot]:
+        return list(dict.fromkeys(self.scratch.values()))
+
+    @cached_property
+    def used(self) -> dict[Buffer, None]:
+        """The buffers that a kernel touches, or that go to a library or to the caller."""
+        used = dict.fromkeys(_output_buffers(self.schedule))
+        for step in self.schedule.steps:
+            if isinstance(step, Call):
+                used |= {region.buffer: None for region in step.operands.values()}
+            else:
+                used |= dict.fromkeys(step.buffers)
+        return used
+
+    @property
+    def constants(self) -> list[Buffer]:
+        return [buffer for buffer in self.used if isinstance(buffer.array.definition, Constant)]
+
+    def live_bytes(self) -> list[int]:
+        """The memory that the graph holds beyond its inputs at each step, at the traced sizes."""
+        steps, outputs = self.schedule.steps, set(_output_buffers(self.schedule))
+        last, live, total, sizes = last_uses(steps), set(), 0, []
+        for position, step in enumerate(steps):
+            own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)}
+            total += sum(map(_bytes, own - live))
+            live |= own
+            sizes.append(total)
+            total -= sum(_bytes(buffer) for buffer in own - outputs if last[buffer] == position)
+        return sizes
+
+
+def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgram:
+    """`launches` has every kernel, and those library calls that do not go to ATen."""
+    outputs = set(_output_buffers(schedule))
+    tensors = set(outputs)
+    for step in schedule.steps:
+        if step not in launches or launches[step].takes_tensors:
+            tensors.update(step.buffers)
+    returned = {
+        result for step in schedule.steps if isinstance(step, Call) and step not in launches for result in step.results
+    }
+    last = last_uses(schedule.steps)
+    ours = {
+        buffer for buffer in (*last, *outputs) if not isinstance(buffer.array.definition, Input | Constant)
+    } - returned
+    scratch = plan_scratch(schedule.steps, ours - tensors)
+
+    instructions: list[Instruction] = []
+    waiting = ours & tensors
+    for position, step in enumerate(schedule.steps):
+        buffers = list(dict.fromkeys(step.buffers))
+        instructions += (Allocate(buffer) for buffer in buffers if buffer in waiting)
+        waiting.difference_update(buffers)
+        instructions.append(launches[step] if step in launches or isinstance(step, Kernel) else step)
+        done = [buffer for buffer in buffers if last[buffer] == position and buffer not in outputs]
+        if dead := tuple(
+            each for each in done if each not in scratch and not isinstance(each.array.definition, Constant)
+        ):
+            instructions.append(Free(dead))
+    # An output with no elements is written by no step.
+    instructions += (Allocate(buffer) for buffer in dict.fromkeys(_output_buffers(schedule)) if buffer in waiting)
+    return HostProgram(schedule, instructions, scratch)
+
+
+def _output_buffers(schedule: Schedule) -> list[Buffer]:
+    return [output.buffer for output in schedule.outputs if isinstance(output, Region)]
+
+
+def _bytes(buffer: Buffer) -> int:
+    return hint(buffer.span) * buffer.dtype.itemsize

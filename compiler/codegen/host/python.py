@@ -1,0 +1,205 @@
+"""The host program as a Python function. The helpers that it calls by name are in `runtime.host`."""
+
+import keyword
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.bridge.formulas import formula_in_python
+from compiler.codegen.host.program import Allocate, Free, HostProgram, Launch, Pointer, Word
+from compiler.codegen.naming import Names
+from compiler.loops.expr import Real
+from compiler.loops.index import Apply, Atom, Index, Size, show
+from compiler.loops.program import Constant, Operand
+from compiler.schedule.kernel import Buffer, Call, Region, Verify
+from compiler.schedule.plan_memory import Slot
+
+HELPERS = (
+    "empty_strided",
+    "conform",
+    "detached",
+    "float_bits",
+    "take_scratch",
+    "give_back",
+    "CheckFailed",
+    "observers",
+)
+_RESERVED = (*HELPERS, *keyword.kwlist, "math", "torch", "min", "max", "abs", "round", "int", "float", "inputs")
+_LOCALS = ("scratch", "base", "returned", "observer")
+# Slots start on a cache line, and one line is skipped so that equal slots do not compete for the same cache sets.
+LINE = 64
+
+
+@dataclass(frozen=True)
+class PythonHost:
+    parameters: list[str]
+    body: list[str]
+    constants: dict[str, Any]  # the tensors, ops and other values that the body names
+
+    def source(self, from_list: bool) -> str:
+        """A function `run` of the inputs; or of a list of them, which it empties so that each is freed when dead."""
+        names = ", ".join(self.parameters)
+        opening = [f"[{names}] = inputs", "inputs.clear()"] if from_list else []
+        observing = ["for observer in observers:", f"    observer([{names}])"]
+        lines = "".join(f"    {line}\n" for line in [*opening, *observing, *self.body])
+        return f"def run({'inputs' if from_list else names}):\n{lines}"
+
+
+def write_python(host: HostProgram) -> PythonHost:
+    return _Writer(host).write()
+
+
+class _Writer:
+    def __init__(self, host: HostProgram) -> None:
+        self._host, self._program = host, host.schedule.program
+        functions = (each.function for each in host.instructions if isinstance(each, Launch))
+        symbols = (symbol.name for symbol in (*self._program.bindings, *self._program.formulas))
+        self._names = Names([*_RESERVED, *_LOCALS, *functions, *symbols])
+        self._tensors: dict[Buffer, str] = {}
+        self._slots: dict[Slot, str] = {}
+        self._constants: dict[str, Any] = {}
+        self._constant_names: dict[int, str] = {}
+        self._lines: list[str] = []
+
+    def write(self) -> PythonHost:
+        inputs = self._host.schedule.inputs
+        parameters = [self._tensor(buffer) if buffer else self._names.new("number") for buffer in inputs]
+        self._bind_symbols(parameters)
+        self._lay_out_scratch()
+        for buffer in self._host.constants:
+            assert isinstance(buffer.array.definition, Constant)
+            self._constants[self._tensor(buffer)] = buffer.array.definition.tensor
+        for instruction in self._host.instructions:
+            match instruction:
+                case Allocate(buffer):
+                    self._lines.append(
+                        f"{self._tensor(buffer)} = empty_strided({self._layout(buffer)}, {self._kind(buffer)})"
+                    )
+                case Launch(function, words, _, takes_tensors):
+                    self._lines.append(f"{function}({', '.join(self._word(word, takes_tensors) for word in words)})")
+                case Call():
+                    self._call(instruction)
+                case Verify(failed, message):
+                    self._lines += [f"if {self._tensor(failed)}.item():", f"    raise CheckFailed({message!r})"]
+                case Free(buffers):
+                    self._lines.append(f"del {', '.join(map(self._tensor, buffers))}")
+        if self._slots:
+            self._lines.append("give_back(scratch)")
+        self._lines.append(f"return [{', '.join(map(self._output, self._host.schedule.outputs))}]")
+        return PythonHost(parameters, self._lines, self._constants)
+
+    def _bind_symbols(self, parameters: list[str]) -> None:
+        for symbol, (position, kind, dim) in self._program.bindings.items():
+            query = {"number": "", "storage_offset": ".storage_offset()"}.get(kind, f".{kind}({dim})")
+            self._lines.append(f"{symbol.name} = {parameters[position]}{query}")
+        for symbol, formula in self._program.formulas.items():
+            kind_name = "float" if isinstance(symbol, Real) else "int"
+            self._lines.append(f"{symbol.name} = {kind_name}({formula_in_python(formula)})")
+
+    def _lay_out_scratch(self) -> None:
+        if not self._host.slots:
+            return
+        fixed, ends = 0, []
+        for slot in sorted(self._host.slots, key=lambda slot: any(isinstance(size, Index) for size in slot.sizes)):
+            self._slots[slot] = ends[-1] if ends else str(fixed)
+            if all(isinstance(size, int) for size in slot.sizes):
+                fixed += slot.capacity // LINE * LINE + 2 * LINE
+                continue
+            ends.append(self._names.new("offset"))
+            largest = f"max(0, {', '.join(map(_size, slot.sizes))})"
+            self._lines.append(f"{ends[-1]} = {self._slots[slot]} + {largest} // {LINE} * {LINE} + {2 * LINE}")
+        self._lines += [f"scratch = take_scratch({ends[-1] if ends else fixed})", "base = scratch.address"]
+
+    def _call(self, step: Call) -> None:
+        call = step.call
+        arguments = [self._argument(argument, step) for argument in call.args]
+        if call.kwargs:
+            arguments.append(
+                f"**{{{', '.join(f'{key!r}: {self._argument(v, step)}' for key, v in call.kwargs.items())}}}"
+            )
+        self._lines.append(
+            f"returned = {self._constant(call.target, f'call_{call.origin.op}')}({', '.join(arguments)})"
+        )
+        used = self._host.used
+        for buffer in step.results:
+            value = "returned" + "".join(f"[{index}]" for index in buffer.array.definition.path)  # type: ignore[union-attr]
+            if buffer in used and not buffer.array.opaque:
+                value = f"conform({value}, {self._layout(buffer)}, {self._constant(buffer.dtype)})"
+            if buffer in used and call.aliases and self._program.writes:
+                value = f"detached({value})"
+            self._lines.append(f"{self._tensor(buffer)} = {value}")
+        self._lines.append("del returned")
+
+    def _argument(self, argument: Any, step: Call) -> str:
+        if isinstance(argument, Operand):
+            return self._view(step.operands[argument])
+        if isinstance(argument, list | tuple) and not hasattr(argument, "_fields"):
+            items = "".join(f"{self._argument(item, step)}, " for item in argument)
+            return f"[{items.removesuffix(', ')}]" if isinstance(argument, list) else f"({items})"
+        if isinstance(argument, Index):
+            return _size(argument)
+        if isinstance(argument, Real):
+            return argument.name
+        is_literal = type(argument) in (int, bool, str, type(None)) or (
+            type(argument) is float and math.isfinite(argument)
+        )
+        return repr(argument) if is_literal else self._constant(argument)
+
+    def _word(self, word: Word, as_tensor: bool) -> str:
+        if isinstance(word, Pointer):
+            if as_tensor:
+                return self._tensor(word.buffer)
+            slot = self._host.scratch.get(word.buffer)
+            start = f"base + {self._slots[slot]}" if slot else f"{self._tensor(word.buffer)}.data_ptr()"
+            return start if word.offset == 0 else f"{start} + {_size(word.offset * word.buffer.dtype.itemsize)}"
+        if isinstance(word, Real):
+            return word.name if as_tensor else f"float_bits({word.name})"
+        if isinstance(word, float):
+            return self._constant(word) if as_tensor else str(struct.unpack("q", struct.pack("d", word))[0])
+        return _size(word)
+
+    def _output(self, output: Region | Size | Real | None) -> str:
+        if not isinstance(output, Region):
+            return output.name if isinstance(output, Real) else "None" if output is None else _size(output)
+        view = self._view(output)
+        return view if output == output.buffer.whole else f"{view}.data"  # not a view, as far as autograd knows
+
+    def _view(self, region: Region) -> str:
+        name = self._tensor(region.buffer)
+        if region == region.buffer.whole:
+            return name
+        offset = "" if region.offset == 0 else f", {name}.storage_offset() + {_size(region.offset)}"
+        return f"{name}.as_strided({_sizes(region.shape)}, {_sizes(region.strides)}{offset})"
+
+    def _layout(self, buffer: Buffer) -> str:
+        return f"{_sizes(buffer.array.shape)}, {_sizes(buffer.strides)}"
+
+    def _kind(self, buffer: Buffer) -> str:
+        return f"dtype={self._constant(buffer.dtype)}, device={self._constant(buffer.array.device)}"
+
+    def _tensor(self, buffer: Buffer) -> str:
+        if buffer not in self._tensors:
+            self._tensors[buffer] = self._names.new(buffer.name)
+        return self._tensors[buffer]
+
+    def _constant(self, value: Any, wish: str | None = None) -> str:
+        if id(value) not in self._constant_names:
+            name = self._constant_names[id(value)] = self._names.new(wish or str(value).removeprefix("torch.")[:24])
+            self._constants[name] = value
+        return self._constant_names[id(value)]
+
+
+def _size(size: Size) -> str:
+    return str(size) if isinstance(size, int) else show(size, _atom)
+
+
+def _sizes(sizes: tuple[Size, ...]) -> str:
+    return f"({', '.join(map(_size, sizes))}{',' if len(sizes) == 1 else ''})"
+
+
+def _atom(atom: Atom) -> str:
+    if not isinstance(atom, Apply):
+        return repr(atom)
+    left, right = _size(atom.left), _size(atom.right)
+    return f"{atom.op}({left}, {right})" if atom.op in ("min", "max") else f"(({left}) {atom.op} ({right}))"

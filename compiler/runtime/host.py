@@ -1,0 +1,95 @@
+"""Runs host programs: the functions that their source calls by name, and the scratch memory that they share."""
+
+import math
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from compiler.codegen.host.python import PythonHost
+from compiler.records.errors import CheckFailed, CompilerError
+
+_DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+
+
+class Scratch:
+    __slots__ = ("_memory", "address", "size")
+
+    def __init__(self, size: int) -> None:
+        self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.address, self.size = self._memory.data_ptr(), size
+
+
+# One block serves every graph, and stays between calls so that its pages are not faulted in again. A second one
+# appears only while two graphs run at once, on two threads or one inside the other's library call.
+_idle_scratch: list[Scratch] = []
+
+
+def take_scratch(size: int) -> Scratch:
+    try:
+        if (scratch := _idle_scratch.pop()).size >= size:
+            return scratch
+        del scratch  # before the larger one is made
+    except IndexError:
+        pass
+    return Scratch(size)
+
+
+def release_scratch() -> None:
+    _idle_scratch.clear()
+
+
+def float_bits(number: float) -> int:
+    return _WORD.unpack(_DOUBLE.pack(number))[0]
+
+
+def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A library's result, laid out as the kernels that read it were told it would be."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise CompilerError(
+            f"a library call gave {tensor.dtype} {list(tensor.shape)}, "
+            f"but its shape function had promised {dtype} {list(shape)}"
+        )
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    actual = tensor.stride()
+    if actual == strides:
+        return tensor
+    if 0 in shape or all(size == 1 or own == wanted for size, own, wanted in zip(shape, actual, strides)):
+        return tensor.as_strided(shape, strides).data
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct].copy_(tensor[distinct])
+    return copy
+
+
+def detached(view: torch.Tensor) -> torch.Tensor:
+    """The same view of a copy of its storage, which a later write to an input leaves alone."""
+    copy = view.new_empty(0).set_(view.untyped_storage().clone(), view.storage_offset(), view.shape, view.stride())
+    return copy.conj() if view.is_conj() else copy
+
+
+def load_host(
+    host: PythonHost,
+    functions: Mapping[str, Callable[..., Any]],
+    observers: Sequence[Callable[[list[Any]], None]],
+    from_list: bool,
+) -> Callable[..., list[Any]]:
+    """The host program as a function. Each of `observers`, a list that may change, sees the inputs of every run."""
+    namespace: dict[str, Any] = {
+        "math": math,
+        "torch": torch,
+        "empty_strided": torch.empty_strided,
+        "conform": conform,
+        "detached": detached,
+        "float_bits": float_bits,
+        "take_scratch": take_scratch,
+        "give_back": _idle_scratch.append,
+        "CheckFailed": CheckFailed,
+        "observers": observers,
+        **host.constants,
+        **functions,
+    }
+    exec(compile(host.source(from_list), "<compiled graph>", "exec"), namespace)
+    return namespace.pop("run")

@@ -1,0 +1,47 @@
+"""Calling generated C functions from Python in about 0.1 µs, where ctypes takes ten times as long.
+
+The trampoline is a CPython function written against a few names of the stable ABI, so it needs no Python headers.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+SOURCE = """
+extern "C" {
+long long PyLong_AsLongLong(void*);
+void* PyLong_AsVoidPtr(void*);
+void* PyLong_FromLong(long);
+void* PyErr_Occurred();
+void* PyErr_NoMemory();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+
+static void* launch(void* address, void* const* arguments, long count) {
+  long long words[count + 1];
+  for (long i = 0; i < count; ++i) words[i] = PyLong_AsLongLong(arguments[i]);
+  auto function = (int (*)(const long long*))PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred()) return nullptr;
+  void* thread = PyEval_SaveThread();
+  const int failed = function(words);
+  PyEval_RestoreThread(thread);
+  return failed ? PyErr_NoMemory() : PyLong_FromLong(0);
+}
+
+// A PyMethodDef with METH_FASTCALL.
+struct Method { const char* name; void* function; int flags; const char* doc; };
+Method launch_method = {"launch", (void*)launch, 0x80, nullptr};
+}
+"""
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def launcher(trampoline: ctypes.CDLL, library: ctypes.CDLL, function: str) -> Callable[..., int]:
+    """A callable of ints for `int function(const int64_t* words)`. `trampoline` is `SOURCE`, built.
+
+    ctypes never unloads a library, so the addresses stay good.
+    """
+    method = ctypes.addressof(ctypes.c_char.in_dll(trampoline, "launch_method"))
+    return _new_function(method, ctypes.cast(library[function], ctypes.c_void_p).value, None)

@@ -1,0 +1,165 @@
+"""Turns groups into kernels: gives the stored arrays buffers and layouts, orders the loops, and forms the sweeps."""
+
+from collections.abc import Iterator
+
+from compiler.loops import expr as ops
+from compiler.loops.expr import Expr
+from compiler.loops.index import Atom, Axis, Indirect, Size, Symbol, axes_of, dense_strides, flatten, substitute
+from compiler.loops.program import Array, Check, Input, LibraryCall, Operand
+from compiler.loops.rewrite import Rewriter
+from compiler.schedule.draft import Draft
+from compiler.schedule.group import Group, Member, renamed
+from compiler.schedule.kernel import Accumulator, Buffer, Call, Kernel, Region, Step, Store, Sweep, Verify
+from compiler.schedule.order_loops import Touch, join_loops, order_loops
+from compiler.schedule.place_operands import given_strides
+
+
+class Memory:
+    """The buffer of each stored array. One that nobody has laid out follows the loops that write it."""
+
+    def __init__(self, draft: Draft, groups: list[Group]) -> None:
+        self._draft = draft
+        self._buffers: dict[Array, Buffer] = {}
+        self._homes: dict[Array, Array] = {}  # for an array that overwrites another: the first in that memory
+        self._layouts = dict(draft.layouts)
+        self.stored = set(draft.pinned)
+        for group in groups:
+            for stage in group.stages:
+                self.stored.update(source for source in stage.sources if source not in group.members)
+                if stage.overwrites is not None:
+                    home = self._homes[stage.array] = self._homes.get(stage.overwrites, stage.overwrites)
+                    self.stored |= {stage.array, stage.overwrites}
+                    if stage.array in self._layouts:
+                        self._layouts[home] = self._layouts[stage.array]
+
+    def strides(self, array: Array) -> tuple[Size, ...] | None:
+        home = self._homes.get(array, array)
+        strides = given_strides(home)
+        return self._layouts.get(home) if strides is None else strides
+
+    def lay_out(self, array: Array, order: list[int]) -> None:
+        self._layouts[array] = dense_strides(array.shape, order)
+
+    def buffer(self, array: Array) -> Buffer:
+        home = self._homes.get(array, array)
+        if home not in self._buffers:
+            strides = self.strides(home)
+            self._buffers[home] = Buffer(home, dense_strides(home.shape) if strides is None else strides)
+        return self._buffers[home]
+
+    def region(self, operand: Operand) -> Region:
+        placement = self._draft.placements[operand]
+        buffer = self.buffer(placement.array)
+        if placement.strides is None:
+            return buffer.whole
+        return Region(buffer, operand.array.shape, placement.strides, placement.offset)
+
+
+def form_steps(groups: list[Group], memory: Memory) -> Iterator[Step]:
+    for group in groups:
+        if isinstance(group.step, LibraryCall):
+            operands = {operand: memory.region(operand) for operand in group.step.operands}
+            yield Call(group.step, operands, [memory.buffer(result) for result in group.step.results])
+        elif isinstance(group.step, Check):
+            yield Verify(memory.buffer(group.step.failed), group.step.message)
+        elif all(axis.extent != 0 for axis in group.outer + group.inner):
+            kernel = _form_kernel(group, memory)
+            if kernel.all_stores:
+                yield kernel
+
+
+def _form_kernel(group: Group, memory: Memory) -> Kernel:
+    stages = group.stages
+    ranked = order_loops(group.outer + group.inner, list(_touches(group, memory)))
+    for array, member in group.members.items():
+        if array in memory.stored and memory.strides(array) is None:
+            memory.lay_out(array, _dimension_order(member, ranked))
+    indices = list(dict.fromkeys([*(touch.offset for touch in _touches(group, memory)), *_other_indices(group)]))
+    in_order = stages[0].kind in ("scan", "scatter")
+    outer, renaming = join_loops([axis for axis in ranked if axis in group.outer], indices, "i")
+    inner, more = join_loops(
+        group.inner if in_order else [each for each in ranked if each in group.inner], indices, "r"
+    )
+    origins = list(dict.fromkeys(origin for stage in stages for origin in stage.origins))
+    kernel = Kernel(outer, inner, [], [], origins, stages[0].array.device, stages[0].kind == "scatter")
+    _fill(kernel, group, renaming | more, memory)
+    return kernel
+
+
+def _touches(group: Group, memory: Memory) -> Iterator[Touch]:
+    """The loads and stores whose layout is known, with indirect indices standing in as fixed unknowns."""
+    for array, member in group.members.items():
+        accesses = [(*read.detail, 2) for read in member.stage.reads if read.detail.source not in group.members]
+        if array in memory.stored:
+            accesses.append((array, member.stage.coords, 3))  # a scattered store also has to fetch its line
+        for source, coords, weight in accesses:
+            if (strides := memory.strides(source)) is not None:
+                yield Touch(_direct(flatten(coords, strides), member), weight * source.dtype.itemsize)
+
+
+def _other_indices(group: Group) -> Iterator[Size]:
+    for member in group.members.values():
+        yield from (_direct(expr.detail, member) for expr in member.stage.exprs if expr.op in ("index", "holds"))
+
+
+def _direct(index: Size, member: Member) -> Size:
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Indirect):
+            return Symbol("indirect", 0)
+        return member.axes[atom] if isinstance(atom, Axis) else atom
+
+    return substitute(index, replace)
+
+
+def _dimension_order(member: Member, ranked: list[Axis]) -> list[int]:
+    def innermost_rank(dim: int) -> int:
+        return max(map(ranked.index, axes_of(member.in_group(member.stage.coords[dim]))), default=-1)
+
+    return sorted(range(len(member.stage.coords)), key=innermost_rank)
+
+
+def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memory) -> None:
+    """Place each stage in the first sweep after those of the reductions that it needs."""
+    values: dict[Array, Expr] = {}
+    ready: dict[Array, int] = {}
+    into_inputs: list[Store] = []
+
+    def on_read(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
+        if source in values:
+            return values[source]
+        buffer = memory.buffer(source)
+        return ops.read(buffer, (flatten(coords, buffer.strides),), mask)
+
+    def sweep(number: int) -> Sweep:
+        kernel.sweeps += [Sweep() for _ in range(len(kernel.sweeps), number + 1)]
+        return kernel.sweeps[number]
+
+    for array, member in group.members.items():
+        stage = member.stage
+        loops = {axis: renamed(index, renaming) for axis, index in member.axes.items()}
+        rewriter = Rewriter(loops, on_read)
+        value = rewriter.value(stage.body)
+        ready[array] = max((ready[source] for source in stage.sources if source in ready), default=0)
+        if stage.kind in ("reduce", "scan"):
+            assert stage.combine is not None
+            running = stage.kind == "scan"
+            axes = frozenset(kernel.outer + kernel.inner if running else kernel.outer)
+            accumulator = Accumulator(array.name, stage.combine, value, axes, running)
+            sweep(ready[array]).accumulators.append(accumulator)
+            value = accumulator.result
+            ready[array] += not running
+        values[array] = value
+        if array not in memory.stored:
+            continue
+        buffer = memory.buffer(array)
+        offset = flatten(rewriter.coords(stage.coords), buffer.strides)
+        store = Store(buffer, offset, value, rewriter.value(stage.mask), stage.combine if kernel.scatters else None)
+        if stage.kind == "reduce" or all(axes_of(member.axes[axis]).isdisjoint(group.inner) for axis in member.axes):
+            kernel.stores.append(store)
+        elif isinstance(buffer.array.definition, Input):
+            into_inputs.append(store)
+        else:
+            sweep(ready[array]).stores.append(store)
+    if into_inputs:  # last of all, for earlier sweeps may still read the old values
+        last = max(ready[array] for array, member in group.members.items() if member.stage.overwrites is not None)
+        sweep(max(last, len(kernel.sweeps) - 1)).stores += into_inputs

@@ -1,0 +1,74 @@
+"""Packs the buffers that never leave generated code into one block of scratch memory, reusing what is dead."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from compiler.loops.index import Size, hint
+from compiler.schedule.kernel import Buffer, Kernel, Step
+
+# Looking further back than this would make a graph with many live buffers quadratic, for little gain.
+SLOTS_CONSIDERED = 64
+# A buffer does not take a slot more than this many times its size: a larger one may need it.
+MOST_WASTE = 8
+
+
+@dataclass(eq=False)
+class Slot:
+    """A stretch of scratch memory that buffers use in turn. It is as large as the largest of `sizes`, in bytes."""
+
+    sizes: dict[Size, None] = field(default_factory=dict)
+    capacity: int = 0  # at the traced sizes
+
+
+def last_uses(steps: Sequence[Step]) -> dict[Buffer, int]:
+    return {buffer: position for position, step in enumerate(steps) for buffer in step.buffers}
+
+
+def plan_scratch(steps: Sequence[Step], private: Collection[Buffer]) -> dict[Buffer, Slot]:
+    """A slot for each of `private`. A buffer takes the place of one that dies in its kernel, or else the best fit."""
+    last = last_uses(steps)
+    slots: dict[Buffer, Slot] = {}
+    free: list[Slot] = []
+    for position, step in enumerate(steps):
+        buffers = [buffer for buffer in dict.fromkeys(step.buffers) if buffer in private]
+        dying = [buffer for buffer in buffers if last[buffer] == position]
+        for buffer in buffers:
+            if buffer in slots:
+                continue
+            size = buffer.span * buffer.dtype.itemsize
+            replaced = next(_overwritable(step, buffer, dying, slots), None)
+            if replaced is None:
+                slots[buffer] = _best_fit(free, hint(size))
+            else:
+                slots[buffer] = slots[replaced]
+                dying.remove(replaced)
+            slots[buffer].sizes[size] = None
+            slots[buffer].capacity = max(slots[buffer].capacity, hint(size))
+        free += (slots[buffer] for buffer in dying)
+    return slots
+
+
+def _overwritable(step: Step, new: Buffer, dying: list[Buffer], slots: Mapping[Buffer, Slot]) -> Iterator[Buffer]:
+    """The dying buffers whose every read is of the element that `new` then gets, in the sweep that is last."""
+    if not isinstance(step, Kernel) or step.scatters:
+        return
+    last_stores = step.sweeps[-1].stores if step.sweeps else step.stores
+    for store in last_stores:
+        if store.buffer is not new or (step.sweeps and step.stores):
+            continue
+        for old in dying:
+            if old in slots and old not in step.written and old.dtype.itemsize == new.dtype.itemsize:
+                reads = [load.detail.coords for load in step.loads if load.detail.source is old]
+                if old.span == new.span == new.array.numel and all(coords == (store.offset,) for coords in reads):
+                    yield old
+
+
+def _best_fit(free: list[Slot], size: int) -> Slot:
+    recent = free[: -SLOTS_CONSIDERED - 1 : -1]  # the latest first: its memory is the likeliest to be in cache
+    fitting = [slot for slot in recent if size <= slot.capacity <= MOST_WASTE * size]
+    smaller = [slot for slot in recent if slot.capacity < size]
+    if not fitting and not smaller:
+        return Slot()
+    slot = min(fitting, key=lambda each: each.capacity) if fitting else max(smaller, key=lambda each: each.capacity)
+    del free[len(free) - 1 - recent.index(slot)]
+    return slot
