@@ -9,6 +9,9 @@ struct DirectConvolution : FilterProduct {
   Patches patches{of, channel_block, staged_floats, rows};
   long row_block = patches.pixels;
 
+  CE_INLINE Lookahead left_lookahead(const Block& block) const {
+    return patches.lookahead(block.batch, block.rows.end, block.channels);
+  }
   CE_INLINE Patches::Cursor stage(float* scratch, int* offsets, const Block& block) const {
     return patches.stage(scratch, offsets, block.batch, block.rows, block.channels, flipped);
   }

@@ -80,7 +80,7 @@ CE_OUT_OF_LINE Status run_convolution(const ConvolutionArguments& of, Convolve c
   if (channels == 0) return done;
   const Scratch constants(2 * channels, Scratch::shared_slot);
   if (!constants.data()) return out_of_memory;
-  const Epilogue epilogue = of.epilogue.prepare(of.output.data, channels, constants.data());
+  const Epilogue epilogue = of.epilogue.prepare(of.output.data, channels, 2 * tile_rows * of.output.column_stride, constants.data());
   const Images &w = of.filters, &y = of.output;
   if (!of.transposed) return run_plain(of, epilogue, of.output_channels * w.batch_stride, convolve);
 

@@ -65,7 +65,7 @@ class Patches {
     pixel_floats = planar ? 1 : round_up(channels, 16) | 16;
     const long row_floats = of.across.span() * (planar ? channels : pixel_floats);
     const long output_rows = max(2, floats / (row_floats * of.down.stride));
-    pixels = min(copied ? round_up(min(output_rows * of.across.outputs, of.pixels()), 6) : of.pixels(), most_pixels);
+    pixels = min(round_up(min(output_rows * of.across.outputs, of.pixels()), 6), most_pixels);
     const long touched = pixels / of.across.outputs + 2;
     const long rows = touched * of.down.stride + (touched / of.down.outputs + 2) * of.down.window();
     plane_floats = round_up(rows * of.across.span() * pixel_floats + lanes, 16) | 16;
@@ -98,6 +98,14 @@ class Patches {
     return {of, from.data, of.output.data + group * of.output_channels,
             from.batch_stride, from.row_stride * down.stride, from.column_stride * across.stride,
             first_row / down.outputs, first_row % down.outputs, run.begin % across.outputs};
+  }
+
+  // Roughly what the run from pixel `start` reads, and the run before it did not.
+  __attribute__((noinline)) Lookahead lookahead(long group, long start, Range channels) const {
+    const long row = start / of.across.outputs, y = row % of.down.outputs * of.down.stride - of.down.padding;
+    const float* first = of.input.at(row / of.down.outputs, group * of.input_channels + channels.begin,
+                                     y + of.down.window() - 1, start % of.across.outputs * of.across.stride);
+    return {{first, of.input.column_stride, of.input.channel_stride}, pixels * of.down.stride * of.across.stride, channels.size()};
   }
 
   long pixels, scratch_floats;

@@ -8,7 +8,7 @@ struct Matmul : Product {
   // A transposed left operand is copied: in place, each term of a sum would be a cache miss.
   static constexpr long copied_rows = 48;
   bool copies_left = of.left.column_stride > copied_rows;
-  long row_block = copies_left ? copied_rows : rows;
+  long row_block = copies_left || channels <= 128 ? copied_rows : rows;  // long rows the CPU fetches ahead by itself
 
   struct Cursor {
     const float* left;
@@ -28,6 +28,10 @@ struct Matmul : Product {
   }
   CE_INLINE Lookahead right_lookahead(const Block& block) const {
     return {right(block), block.channels.size(), block.columns.size()};
+  }
+
+  CE_INLINE Lookahead left_lookahead(const Block& block) const {
+    return {of.left[block.batch].from(block.rows.end, block.channels.begin), row_block, block.channels.size()};
   }
 
   CE_INLINE Cursor stage(float* scratch, int* offsets, const Block& block) const {

@@ -22,7 +22,7 @@ CE_INLINE Status run_matmul(MatmulArguments of, Status (*multiply)(const MatmulA
   if (of.depth == 0) of.depth = 1, of.prepacked = false, of.left = of.right = {&zero, 0, 0, 0};
   const Scratch constants(2 * of.columns, Scratch::shared_slot);
   if (!constants.data()) return out_of_memory;
-  return multiply(of, of.epilogue.prepare(of.output.data, of.columns, constants.data()));
+  return multiply(of, of.epilogue.prepare(of.output.data, of.columns, 2 * 6 * of.output.row_stride, constants.data()));
 }
 
 }  // namespace ce

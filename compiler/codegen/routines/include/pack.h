@@ -16,6 +16,37 @@ struct Matrix {
   CE_INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// Memory that the next block of work will read. Packing cold weights waits on memory for a fifth of a transformer's
+// time, unless they are fetched a few lines at a time while the block before them is being multiplied.
+class Lookahead {
+ public:
+  CE_INLINE Lookahead() {}
+  CE_INLINE Lookahead(Matrix block, long rows, long columns) : run(block.data) {
+    if (block.column_stride == 1) runs = rows, length = columns, stride = block.row_stride;
+    else if (block.row_stride == 1) runs = columns, length = rows, stride = block.column_stride;
+    if (length == stride) length *= runs, runs = 1;
+  }
+  CE_INLINE void spread_over(long steps) { floats_a_step = min(ceil_div(runs * ceil_div(length, 16), steps), 96) * 16; }
+
+  CE_INLINE void step() {
+    if (runs > 0) fetch();
+  }
+
+ private:
+  __attribute__((noinline)) void fetch() {
+    for (long budget = floats_a_step; budget > 0 && runs > 0;) {
+      const float *line = run + position, *const end = run + min(length, position + budget);
+      for (; line < end; line += 16) __builtin_prefetch(line, 0, 2);
+      budget -= max(16, line - run - position);
+      position = line - run;
+      if (position >= length) position = 0, run += stride, --runs;
+    }
+  }
+
+  const float* run = nullptr;
+  long runs = 0, length = 0, stride = 0, position = 0, floats_a_step = 0;
+};
+
 // Vector c of `to` gets element c of `count` rows of `from`. Missing rows repeat the last one.
 CE_OUT_OF_LINE void transpose_strip(float* to, long to_stride, const float* from, long stride, long count,
                                     long length) {

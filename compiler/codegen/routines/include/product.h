@@ -53,7 +53,7 @@ struct Product {
 
   // Only the last block of channels finishes the sums.
   __attribute__((noinline)) Epilogue epilogue_of(const Block& block) const {
-    Epilogue own = block.channels.end == channels ? epilogue : Epilogue{};
+    Epilogue own = block.channels.end == channels ? epilogue : Epilogue{nullptr, nullptr, 0, epilogue.ahead};
     if (own.scale) own.scale += block.batch * batch_columns;
     if (own.shift) own.shift += block.batch * batch_columns;
     return own;
@@ -111,6 +111,7 @@ struct Product {
 //   long row_block
 //   void pack_right(float* to, Block)                 panels, as pack_panels makes them
 //   Lookahead right_lookahead(Block)                  what pack_right will read
+//   Lookahead left_lookahead(Block)                   the left operand of the rows after these
 //   Cursor stage(float* scratch, int* offsets, Block) the left operand of at most `row_block` rows
 //   Cursor::next(const float*& left, float*& output)  the bases of one row after another
 template <class Problem>
@@ -138,10 +139,13 @@ void multiply_block(const Product& product, float* scratch, const Block& block, 
   for (Block part = block; part.rows.begin < block.rows.end; part.rows.begin = part.rows.end) {
     part.rows.end = min(part.rows.begin + problem.row_block, block.rows.end);
     auto cursor = problem.stage(scratch + problem.block_floats(), offsets, part);
+    Lookahead left = part.rows.end < block.rows.end ? problem.left_lookahead(part) : Lookahead{};
+    left.spread_over(ceil_div(part.rows.size(), tile_rows));
     for (long row = part.rows.begin; row < part.rows.end; row += tile_rows) {
       const long count = min(tile_rows, part.rows.end - row);
       for (long r = 0; r < count; ++r) cursor.next(tile.rows[r], outputs[r]);
       for (long r = count; r < tile_rows; ++r) tile.rows[r] = tile.rows[0];
+      left.step();
       const float* panel = panels;
       for (long column = block.columns.begin; column < end_column; column += panel_columns) {
         const long width = panel_width(end_column - column);

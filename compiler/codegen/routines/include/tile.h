@@ -17,31 +17,6 @@ struct Tile {
   Vec sums[tile_rows][panel_vectors];
 };
 
-// Memory that the next block of work will read. Packing cold weights waits on memory for a fifth of a transformer's
-// time, unless they are fetched a few lines at a time while the block before them is being multiplied.
-class Lookahead {
- public:
-  CE_INLINE Lookahead() {}
-  CE_INLINE Lookahead(Matrix block, long rows, long columns) : run(block.data) {
-    if (block.column_stride == 1) runs = rows, length = columns, stride = block.row_stride;
-    else if (block.row_stride == 1) runs = columns, length = rows, stride = block.column_stride;
-  }
-  CE_INLINE void spread_over(long steps) { lines_a_step = min(ceil_div(runs * ceil_div(length, line), steps), 64); }
-
-  CE_INLINE void step() {
-    for (long i = 0; i < lines_a_step && runs > 0; ++i) {
-      __builtin_prefetch(run + position, 0, 2);
-      position += line;
-      if (position >= length) position = 0, run += stride, --runs;
-    }
-  }
-
- private:
-  static constexpr long line = 16;
-  const float* run = nullptr;
-  long runs = 0, length = 0, stride = 0, position = 0, lines_a_step = 0;
-};
-
 template <int vectors>
 CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long depth, const float* panel, bool first) {
   Vec sums[tile_rows][vectors];

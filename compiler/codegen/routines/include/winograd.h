@@ -69,9 +69,10 @@ struct Winograd : FilterProduct {
         pixels[y][x] = exists ? corner + y * of.input.row_stride + x * of.input.column_stride : padding;
       }
     }
-    const long count = block.channels.size();
+    const long count = block.channels.size(), ahead = 2 * of.input.row_stride;
     for (long channel = 0; channel < count; channel += lanes, to += lanes) {
       const FirstLanes part(count - channel);
+      CE_UNROLLED for (int x = 0; x < 4; ++x) __builtin_prefetch(pixels[2 + x / 2][1 + x % 2] + channel + ahead, 0, 2);
       Vec half[4][4];
       CE_UNROLLED for (int x = 0; x < 4; ++x) {
         const Vec second = part.load(pixels[1][x] + channel), third = part.load(pixels[2][x] + channel);
@@ -162,6 +163,7 @@ CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
   winograd.rows = of.images * winograd.squares_down * winograd.squares_across;
   winograd.channel_block = min(round_up(even_block(product.channels, winograd_channels), lanes), winograd_channels);
   winograd.block_panels = 1;
+  winograd.epilogue.ahead = 2 * of.output.row_stride;
   if (fits(of.down) && fits(of.across) && of.input.channel_stride == 1 && winograd.rows >= fewest_squares &&
       2 * winograd.rows <= product.rows && min(product.channels, product.columns) >= fewest_winograd_channels) {
     const Status status = winograd.run(Winograd::scratch_floats, Winograd::multiply);
