@@ -5,6 +5,7 @@ They set no background or text colour, so they suit both themes.
 """
 
 import html
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ def timeline(model: Snapshot) -> Figure | None:
     calls = model["calls"]
     if not calls:
         return None
-    timed = all(call["seconds"] for call in calls)
+    timed = all((call["seconds"] or 0) > 0 for call in calls)
     traces = []
     for outcome, colour in _OUTCOME_COLOURS.items():
         if rows := [call for call in calls if call["outcome"] == outcome]:
@@ -42,9 +43,11 @@ def timeline(model: Snapshot) -> Figure | None:
                     "marker": _call_marker(outcome, colour, crowded=len(rows) > 100),
                 }
             )
-    time_axis = {"type": "log", "exponentformat": "SI", "ticksuffix": "s", "dtick": 1, **_titled("time of the call")}
+    time_axis = (
+        _decades([call["seconds"] for call in calls], "time of the call", "s") if timed else {"type": "category"}
+    )
     call_axis = _titled("call") | ({"dtick": 1} if len(calls) <= 20 else {"tickformat": ",d"})
-    return {"data": traces, "layout": _layout(call_axis, time_axis if timed else {"type": "category"})}
+    return {"data": traces, "layout": _layout(call_axis, time_axis)}
 
 
 def _call_marker(outcome: str, colour: str, crowded: bool) -> dict[str, Any]:
@@ -59,7 +62,9 @@ def _call_text(call: Row) -> str:
 
 def roofline(model: Snapshot) -> Figure | None:
     """Timed kernels under the limits that the benchmark measured. Custom data is [graph, name, target]."""
-    kernels = [kernel for kernel in model["kernels"] if kernel["seconds"] and kernel["bytes"] and kernel.get("flops")]
+    kernels = [
+        row for row in model["kernels"] if all((row.get(need) or 0) > 0 for need in ("seconds", "bytes", "flops"))
+    ]
     if not kernels:
         return None
     intensities = [kernel["flops"] / kernel["bytes"] for kernel in kernels]
@@ -96,8 +101,8 @@ def roofline(model: Snapshot) -> Figure | None:
                 "hoverinfo": "name",
             }
         )
-    logarithmic = {"type": "log", "exponentformat": "SI", "dtick": 1}
-    return {"data": traces, "layout": _layout(logarithmic | _titled("FLOP per byte"), logarithmic | _titled("FLOP/s"))}
+    across = {"type": "log", "dtick": 1, **_titled("FLOP per byte")}
+    return {"data": traces, "layout": _layout(across, _decades([y for trace in traces for y in trace["y"]], "FLOP/s"))}
 
 
 def _kernel_text(kernel: Row) -> str:
@@ -137,11 +142,25 @@ FIGURES: dict[str, Callable[[Snapshot], Figure | None]] = {"timeline": timeline,
 
 
 def _titled(text: str) -> dict[str, Any]:
-    return {"title": {"text": text, "standoff": 6}}
+    return {"title": {"text": text, "standoff": 8, "font": {"size": 11}}}
+
+
+def _decades(values: list[float], title: str, unit: str = "") -> dict[str, Any]:
+    """A logarithmic axis over whole powers of ten, so that it always has two labels."""
+    span = [math.floor(math.log10(min(values))) - 0.1, math.ceil(math.log10(max(values))) + 0.1]
+    return {
+        "type": "log",
+        "range": span,
+        "dtick": 1,
+        "exponentformat": "SI",
+        "minexponent": 0,
+        "ticksuffix": unit,
+        **_titled(title),
+    }
 
 
 def _layout(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> dict[str, Any]:
-    quiet = {"gridcolor": "rgba(140, 150, 165, 0.2)", "zeroline": False, "automargin": True}
+    quiet = {"gridcolor": "rgba(140, 150, 165, 0.2)", "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
     return {
         "xaxis": quiet | x_axis,
         "yaxis": quiet | y_axis,

@@ -5,7 +5,7 @@
 // and `state`, an object in which the open tab and the like outlive one mounting.
 
 import { breaksView } from "./breaks.js";
-import { button, fill, h, load, menu } from "./dom.js";
+import { button, fill, h, icon, load, menu } from "./dom.js";
 import { exploreView } from "./explore.js";
 import { findingsView } from "./findings.js";
 import { fusionsView } from "./fusions.js";
@@ -168,7 +168,7 @@ class App {
       models.length > 1 && menu("Callable", models.map(({ title }, at) => [at, title]), this.model.position, change),
       measure("Bench", "Time eager, the compiled code and each kernel", "bench"),
       measure("Check", "Compare each op with eager", "check"),
-      button("⛶", enlarge, { title: "Full screen", "aria-label": "Full screen" }),
+      button(icon("M1 4V1H4M8 1H11V4M11 8V11H8M4 11H1V8"), enlarge, { title: "Full screen", "aria-label": "Full screen" }),
     );
   }
 

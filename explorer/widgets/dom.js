@@ -40,6 +40,10 @@ export function button(label, onclick, properties = {}) {
   return h("button.button", { type: "button", onclick, ...properties }, label);
 }
 
+export function icon(path) {
+  return svg("svg.icon", { viewBox: "0 0 12 12" }, svg("path", { d: path }));
+}
+
 /** A drop-down list of [value, label] pairs. */
 export function menu(label, options, current, onchange) {
   const element = h(
@@ -65,8 +69,11 @@ export function empty(...message) {
   return h("p.empty", {}, message);
 }
 
-export function tiles(pairs) {
-  return h(".tiles", {}, pairs.map(([figure, words]) => h(".tile", {}, h("b", {}, figure), h("span", {}, words))));
+/** Large figures, from [figure, words, words when the figure is 1]. */
+export function tiles(entries) {
+  const tile = ([figure, words, singular = words]) =>
+    h(".tile", {}, h("b", {}, figure), h("span", {}, String(figure) === "1" ? singular : words));
+  return h(".tiles", {}, entries.map(tile));
 }
 
 /** A `details` element whose body is made when it is first opened. */

@@ -131,11 +131,13 @@ class GraphView {
     const figureOf = (box) => total(box.nodes.filter((node) => !node.parameter).map((node) => model[colouring](node)));
     const figures = this.scene.boxes.map((box) => (colouring === "kernel" || box.kind === "port" ? null : figureOf(box)));
     const most = figures.reduce((a, b) => Math.max(a, b ?? 0), 0);
-    const tint = ({ element, kind, nodes }) => {
+    const tint = ({ element, label, kind, nodes }) => {
       const node = kind === "kernel" ? nodes.find((each) => each.kernel) : kind === "op" && nodes[0];
       const hue = colouring === "kernel" && node ? model.hue(node) : undefined;
-      element.classList.toggle("cx-tinted", known(hue));
-      element.style.setProperty("--hue", hue ?? "");
+      for (const part of label ? [element, label] : [element]) {
+        part.classList.toggle("cx-tinted", known(hue));
+        part.style.setProperty("--hue", hue ?? "");
+      }
     };
     [...this.scene.boxes, ...this.scene.frames].forEach(tint);
     this.scene.boxes.forEach(({ element }, index) => {

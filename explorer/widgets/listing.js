@@ -1,6 +1,6 @@
 // One kernel's code: its source, and each form that the toolchain made of it. Comments link it to the user's lines.
 
-import { button, download, empty, fill, h, light, load, menu, scrollTo, segments } from "./dom.js";
+import { button, download, empty, fill, h, icon, light, load, menu, scrollTo, segments } from "./dom.js";
 import { counted, duration, known, size } from "./format.js";
 import { codeLine, languageOf, tokenLines } from "./highlight.js";
 import { kernelKey, lineKey } from "./model.js";
@@ -31,7 +31,7 @@ export function listingView(app, candidates = () => app.model.kernels) {
       menu("Kernel", options, kernel, choose),
       h("span.muted.grow", {}, facts(kernel)),
       forms.length > 1 && segments("Form", forms.map((each) => [each, each]), form, switchTo),
-      button("↓", save, { title: "Download this code", "aria-label": "Download this code" }),
+      button(icon("M6 1V8M3 5L6 8L9 5M1 11H11"), save, { title: "Download this code", "aria-label": "Download this code" }),
     );
     await load(code, async () => {
       if (!form) return empty("This kernel's code is unknown.");

@@ -2,8 +2,8 @@
 
 import { groupBy, known, opLabel, total } from "./format.js";
 
-// Neighbours differ most, and red is left for problems.
-const KERNEL_HUES = [212, 32, 152, 282, 186, 58, 322, 100, 248, 14];
+// Neighbours differ most, and blue is left for the selection.
+const KERNEL_HUES = [160, 32, 282, 188, 334, 56, 252, 104, 10];
 
 export function lineKey(file, line) {
   return `${line} ${file}`;

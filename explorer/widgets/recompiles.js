@@ -24,10 +24,10 @@ export async function recompilesView(app) {
     ".page",
     {},
     tiles([
-      [text(totals.calls), "calls"],
-      [text(totals.compilations), "compilations"],
-      [recompiles.length, "recompiles"],
-      [lost === 0 ? "no time" : duration(lost), "lost to them"],
+      [text(totals.calls), "calls", "call"],
+      [text(totals.compilations), "compilations", "compilation"],
+      [recompiles.length, "recompiles", "recompile"],
+      [lost === 0 ? "no time" : duration(lost), "lost to recompiling"],
     ]),
     chart(app, "timeline", "No call was recorded.", onPoint),
     recompiles.length

@@ -5,7 +5,7 @@ import { known } from "./format.js";
 
 const ARROW = { length: 6, halfWidth: 3 };
 // What a downloaded file needs of the style sheet.
-const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "font-family", "font-size", "font-weight", "text-anchor"];
+const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "font-family", "font-size", "font-weight", "text-anchor", "paint-order"];
 
 /** The scene's element, and its boxes, frames and edges, each with an `element`. A box has the `nodes` that it stands for. */
 export function drawScene(drawing, nodes, { onBox, onFrame, onOpen }) {
@@ -18,9 +18,10 @@ export function drawScene(drawing, nodes, { onBox, onFrame, onOpen }) {
     box.element = drawBox(box, onBox, onOpen);
     for (let frame = frames[box.frame]; frame; frame = frames[frame.parent]) box.nodes.forEach((n) => frame.nodes.push(n));
   }
-  for (const frame of frames) frame.element = drawFrame(frame, onFrame, onOpen);
+  for (const frame of frames) drawFrame(frame, onFrame, onOpen);
   const edges = drawing.edges.map((edge) => ({ ...edge, element: drawEdge(edge.path) }));
-  const element = svg("g", {}, [frames, edges, boxes].map((items) => items.map((item) => item.element)));
+  const layers = [frames, edges, boxes].map((items) => items.map((item) => item.element));
+  const element = svg("g", {}, layers, frames.map((frame) => frame.label));
   return { element, boxes, frames, edges };
 }
 
@@ -62,12 +63,9 @@ function drawBox(box, onSelect, onOpen) {
 function drawFrame(frame, onSelect, onOpen) {
   const [x, y, width, height] = frame.at;
   const { onclick, ondblclick } = handlers(frame, onSelect, onOpen);
-  return svg(
-    `g.frame.is-${frame.kind}`,
-    { "data-title": frame.title, onclick, ondblclick },
-    svg("rect", { x, y, width, height, rx: 9 }),
-    svg("text", { x: x + 9, y: y + 15 }, frame.title),
-  );
+  const properties = { "data-title": frame.title, onclick, ondblclick };
+  frame.element = svg(`g.frame.is-${frame.kind}`, properties, svg("rect", { x, y, width, height, rx: 9 }));
+  frame.label = svg("text.label", { x: x + 9, y: y + 15, onclick, ondblclick }, frame.title);
 }
 
 function drawEdge(path) {
