@@ -18,6 +18,7 @@ read, stored, selected and cast, and every cast rounds. No op can fail: checks a
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -52,6 +53,9 @@ SIGNATURES: dict[str, tuple[int, tuple[torch.dtype, ...]]] = {
     "not": (1, (*INTEGERS, torch.bool)),
     "fma": (3, FLOATS),
 }
+
+# Python's result, rounded or wrapped once, is exactly what the machine would get for these.
+_FOLDED = {op: getattr(operator, op) for op in ("add", "sub", "mul", *COMPARISONS)}
 
 Scalar = bool | int | float
 
@@ -269,6 +273,8 @@ def apply(op: str, *operands: Expr | Scalar) -> Expr:
     dtype = args[0].dtype
     if dtype == torch.bool and (simpler := _simplify_logic(op, args)) is not None:
         return simpler
+    if op in _FOLDED and args[0].op == args[1].op == "const":
+        return const(_FOLDED[op](args[0].detail, args[1].detail), torch.bool if op in COMPARISONS else dtype)
     if op in ("mul", "div") and args[1].op == "const" and args[1].detail == 1:
         return args[0]
     return node(op, torch.bool if op in COMPARISONS else dtype, args)

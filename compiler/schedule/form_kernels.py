@@ -122,6 +122,7 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
     """Place each stage in the first sweep after those of the reductions that it needs."""
     values: dict[Array, Expr] = {}
     ready: dict[Array, int] = {}
+    totals: dict[tuple[str, Expr], Accumulator] = {}
     into_inputs: list[Store] = []
 
     def on_read(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
@@ -144,9 +145,10 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
             assert stage.combine is not None
             running = stage.kind == "scan"
             axes = frozenset(kernel.outer + kernel.inner if running else kernel.outer)
-            accumulator = Accumulator(array.name, stage.combine, value, axes, running)
-            sweep(ready[array]).accumulators.append(accumulator)
-            value = accumulator.result
+            if (stage.combine, value) not in totals:  # `x.mean(0)` and `x.std(0)` need the same sum
+                totals[stage.combine, value] = Accumulator(array.name, stage.combine, value, axes, running)
+                sweep(ready[array]).accumulators.append(totals[stage.combine, value])
+            value = totals[stage.combine, value].result
             ready[array] += not running
         values[array] = value
         if array not in memory.stored:

@@ -29,6 +29,20 @@ def operation(expr: Expr, operands: list[str], form: Form) -> str:
     return _WRAP.get(expr.dtype, "{}").format(text) if expr.op in _CAN_OVERFLOW else text
 
 
+def bare(text: str) -> str:
+    """`text` without the brackets around the whole of it, if it has any."""
+    depth = 0
+    for position, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return text[1:-1] if position == len(text) - 1 > 0 else text
+    return text
+
+
+def _arguments(operands: list[str]) -> str:
+    return ", ".join(map(bare, operands))
+
+
 def _unwrapped(expr: Expr, operands: list[str], form: Form) -> str:
     op, dtype, first = expr.op, expr.dtype, operands[0]
     if op in _INFIX:
@@ -36,10 +50,10 @@ def _unwrapped(expr: Expr, operands: list[str], form: Form) -> str:
     if op in _COMPARISONS:
         return _as_mask(f"{first} {_COMPARISONS[op]} {operands[1]}", expr.args[0].dtype, form)
     if op in _ON_ANYTHING:
-        return f"{op}({', '.join(operands)})"
+        return f"{op}({_arguments(operands)})"
     match op:
         case "where":
-            return f"select({', '.join(operands)})" if form.by_mask else "{} ? {} : {}".format(*operands)
+            return f"select({_arguments(operands)})" if form.by_mask else "{} ? {} : {}".format(*operands)
         case "neg":
             return f"-{first}"
         case "not":
@@ -56,9 +70,9 @@ def _unwrapped(expr: Expr, operands: list[str], form: Form) -> str:
 def _on_vectors(function: str, operands: list[str], dtype: torch.dtype, form: Form) -> str:
     """A scalar goes through the vector function too, so that a value never depends on how it was scheduled."""
     if form.lanes is not None:
-        return f"{function}({', '.join(operands)})"
+        return f"{function}({_arguments(operands)})"
     kind = vector_type(dtype, 2 if dtype == torch.float64 else 4)
-    return f"{function}({', '.join(f'splat<{kind}>({operand})' for operand in operands)})[0]"
+    return f"{function}({', '.join(f'splat<{kind}>({bare(operand)})' for operand in operands)})[0]"
 
 
 def _as_mask(comparison: str, compared: torch.dtype, form: Form) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from compiler.codegen.cpp.blocks import Blocks
-from compiler.codegen.cpp.operations import Form, operation
+from compiler.codegen.cpp.operations import Form, bare, operation
 from compiler.codegen.cpp.template import size_slot
 from compiler.codegen.cpp.types import literal, scalar_type, vector_type
 from compiler.codegen.cpp.vectorise import Vectorisation, operands_of
@@ -14,7 +14,7 @@ from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
 from compiler.loops.index import Apply, Atom, Indirect, Size, Symbol, axes_of, never_negative, show, stride_along
-from compiler.schedule.kernel import Buffer, Kernel, Store
+from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store
 
 # A value that is used once is written into its user, up to this length.
 LONGEST_NESTED_TEXT = 44
@@ -61,7 +61,7 @@ class Values:
         text = self.value(expr)
         if self.varies(expr) or self._plan.axis is None:
             return text
-        return f"splat<{self.vector_type(expr.dtype)}>({f'-{text}' if expr.dtype == torch.bool else text})"
+        return f"splat<{self.vector_type(expr.dtype)}>({f'-{text}' if expr.dtype == torch.bool else bare(text)})"
 
     def index(self, index: Size, lane: bool = False) -> str:
         """An index at the first lane; or at the one called `lane`, inside `by_lane`."""
@@ -71,7 +71,7 @@ class Values:
         pointer, axis = self._parameters[store.buffer], self._plan.axis
         value = store.value
         if store.combine:
-            value = combined(store.combine, ops.read(store.buffer, (store.offset,), store.mask), value)
+            value = combined(store.combine, self._present_value(store), value)
         if axis is None or axis not in axes_of(store.offset):
             line = f"put({pointer} + {self.index(store.offset)}, {self.value(value)});"
         elif stride_along(store.offset, axis) != 1:
@@ -86,6 +86,14 @@ class Values:
             line = f"store({pointer} + {self.index(store.offset)}, {self.vector(value)}{self._tail});"
         always = store.mask is ops.TRUE or self.varies(store.mask)
         self._blocks.line(line if always else f"if ({self.value(store.mask)}) {line}")
+
+    def _present_value(self, store: Store) -> Expr:
+        """What the element holds now. It changes as the loops run, so unlike a read it is never hoisted."""
+        loops = frozenset(axis for block in self._blocks.stack for axis in block.axes)
+        present = Accumulator("present", "sum", store.value, loops).result
+        read = ops.read(store.buffer, (store.offset,), store.mask)
+        self._blocks.current.known[present] = self._named(self._load(read)) if read.op == "read" else self.vector(read)
+        return present
 
     @property
     def _lane_count(self) -> str:

@@ -39,7 +39,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class Allocate:
-    buffer: Buffer
+    """A tensor for all of a buffer. It has the shape of the output that it will be, if only kernels see it before."""
+
+    region: Region
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,13 @@ class HostProgram:
 
 def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgram:
     """`launches` has every kernel, and those library calls that do not go to ATen."""
-    outputs = set(_output_buffers(schedule))
-    tensors = set(outputs)
+    outputs = {output.buffer: output for output in schedule.outputs if isinstance(output, Region)}
+    tensors: set[Buffer] = set()
     for step in schedule.steps:
         if step not in launches or launches[step].takes_tensors:
             tensors.update(step.buffers)
+    shaped = {buffer: region for buffer, region in outputs.items() if buffer not in tensors}
+    tensors.update(outputs)
     returned = {
         result for step in schedule.steps if isinstance(step, Call) and step not in launches for result in step.results
     }
@@ -108,7 +112,7 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
     waiting = ours & tensors
     for position, step in enumerate(schedule.steps):
         buffers = list(dict.fromkeys(step.buffers))
-        instructions += (Allocate(buffer) for buffer in buffers if buffer in waiting)
+        instructions += (Allocate(shaped.get(buffer, buffer.whole)) for buffer in buffers if buffer in waiting)
         waiting.difference_update(buffers)
         instructions.append(launches[step] if step in launches or isinstance(step, Kernel) else step)
         done = [buffer for buffer in buffers if last[buffer] == position and buffer not in outputs]
@@ -117,7 +121,7 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
         ):
             instructions.append(Free(dead))
     # An output with no elements is written by no step.
-    instructions += (Allocate(buffer) for buffer in dict.fromkeys(_output_buffers(schedule)) if buffer in waiting)
+    instructions += (Allocate(region) for buffer, region in shaped.items() if buffer in waiting)
     return HostProgram(schedule, instructions, scratch)
 
 

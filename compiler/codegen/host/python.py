@@ -57,6 +57,8 @@ class _Writer:
         symbols = (symbol.name for symbol in (*self._program.bindings, *self._program.formulas))
         self._names = Names([*_RESERVED, *_LOCALS, *functions, *symbols])
         self._tensors: dict[Buffer, str] = {}
+        self._held: dict[Buffer, Region] = {}  # how each tensor that is allocated here views its buffer
+        self._devices: dict[Any, Any] = {}
         self._slots: dict[Slot, str] = {}
         self._constants: dict[str, Any] = {}
         self._constant_names: dict[int, str] = {}
@@ -72,10 +74,10 @@ class _Writer:
             self._constants[self._tensor(buffer)] = buffer.array.definition.tensor
         for instruction in self._host.instructions:
             match instruction:
-                case Allocate(buffer):
-                    self._lines.append(
-                        f"{self._tensor(buffer)} = empty_strided({self._layout(buffer)}, {self._kind(buffer)})"
-                    )
+                case Allocate(region):
+                    self._held[region.buffer] = region
+                    made = f"empty_strided({_layout(region)}, {self._kind(region.buffer)})"
+                    self._lines.append(f"{self._tensor(region.buffer)} = {made}")
                 case Launch(function, words, _, takes_tensors):
                     self._lines.append(f"{function}({', '.join(self._word(word, takes_tensors) for word in words)})")
                 case Call():
@@ -125,7 +127,7 @@ class _Writer:
         for buffer in step.results:
             value = "returned" + "".join(f"[{index}]" for index in buffer.array.definition.path)  # type: ignore[union-attr]
             if buffer in used and not buffer.array.opaque:
-                value = f"conform({value}, {self._layout(buffer)}, {self._constant(buffer.dtype)})"
+                value = f"conform({value}, {_layout(buffer.whole)}, {self._constant(buffer.dtype)})"
             if buffer in used and call.aliases and self._program.writes:
                 value = f"detached({value})"
             self._lines.append(f"{self._tensor(buffer)} = {value}")
@@ -163,20 +165,18 @@ class _Writer:
         if not isinstance(output, Region):
             return output.name if isinstance(output, Real) else "None" if output is None else _size(output)
         view = self._view(output)
-        return view if output == output.buffer.whole else f"{view}.data"  # not a view, as far as autograd knows
+        return view if view.isidentifier() else f"{view}.data"  # not a view, as far as autograd knows
 
     def _view(self, region: Region) -> str:
         name = self._tensor(region.buffer)
-        if region == region.buffer.whole:
+        if region == self._held.get(region.buffer, region.buffer.whole):
             return name
         offset = "" if region.offset == 0 else f", {name}.storage_offset() + {_size(region.offset)}"
-        return f"{name}.as_strided({_sizes(region.shape)}, {_sizes(region.strides)}{offset})"
-
-    def _layout(self, buffer: Buffer) -> str:
-        return f"{_sizes(buffer.array.shape)}, {_sizes(buffer.strides)}"
+        return f"{name}.as_strided({_layout(region)}{offset})"
 
     def _kind(self, buffer: Buffer) -> str:
-        return f"dtype={self._constant(buffer.dtype)}, device={self._constant(buffer.array.device)}"
+        device = self._devices.setdefault(buffer.array.device, buffer.array.device)  # equal ones get one name
+        return f"dtype={self._constant(buffer.dtype)}, device={self._constant(device)}"
 
     def _tensor(self, buffer: Buffer) -> str:
         if buffer not in self._tensors:
@@ -188,6 +188,10 @@ class _Writer:
             name = self._constant_names[id(value)] = self._names.new(wish or str(value).removeprefix("torch.")[:24])
             self._constants[name] = value
         return self._constant_names[id(value)]
+
+
+def _layout(region: Region) -> str:
+    return f"{_sizes(region.shape)}, {_sizes(region.strides)}"
 
 
 def _size(size: Size) -> str:

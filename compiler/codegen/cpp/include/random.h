@@ -1,7 +1,7 @@
 // Uniform numbers from Threefry-2x32 with 13 rounds: the same function of (seed, stream, position) in every back end.
 namespace ce {
 
-template <class U> CE_FUNCTION void threefry(i64 seed, U& first, U& second) {
+template <class U> CE_HELPER void threefry(i64 seed, U& first, U& second) {
   constexpr int rotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   const u32 keys[3] = {(u32)seed, (u32)(seed >> 32), (u32)seed ^ (u32)(seed >> 32) ^ 0x1BD11BDA};
   first += keys[0];
@@ -19,7 +19,7 @@ template <class U> CE_FUNCTION void threefry(i64 seed, U& first, U& second) {
 }
 
 // The draws at start + lane * step, where step is small and not negative.
-template <class V> CE_FUNCTION V uniform(i64 seed, u32 stream, i64 start, u32 step) {
+template <class V> CE_HELPER V uniform(i64 seed, u32 stream, i64 start, u32 step) {
   typedef Vector<u32, width<V>> U;
   U first = (u32)start + iota<U>() * step;
   const U carry = (U)(first < (u32)start) & 1;

@@ -8,7 +8,7 @@ namespace ce {
 
 template <class V> struct Halves { Vector<Lane<V>, width<V> / 2> low, high; };
 
-template <class V, class Op> CE_FUNCTION Lane<V> fold_lanes(V x, Op op) {
+template <class V, class Op> CE_HELPER Lane<V> fold_lanes(V x, Op op) {
   if constexpr (width<V> == 1) return x[0];
   else if constexpr (width<V> == 2) return op(x[0], x[1]);
   else {
@@ -76,7 +76,7 @@ template <class V, class Op> struct Extreme {
 };
 
 // `x` in the first `lanes`, and `identity` in the rest.
-template <class V> CE_FUNCTION V padded(V x, int lanes, V identity) {
+template <class V> CE_HELPER V padded(V x, int lanes, V identity) {
   return lanes == width<V> ? x : select(first_lanes<Mask<V>>(lanes), x, identity);
 }
 

@@ -2,7 +2,7 @@
 namespace ce {
 
 // The lanes of a and b by turns, from lane `From` of each.
-template <int From, class V, int... L> CE_FUNCTION V interleave_lanes(V a, V b) {
+template <int From, class V, int... L> CE_HELPER V interleave_lanes(V a, V b) {
   if constexpr (sizeof...(L) < width<V>) return interleave_lanes<From, V, L..., sizeof...(L)>(a, b);
 #ifdef __clang__
   else return __builtin_shufflevector(a, b, (From + L / 2 + L % 2 * width<V>)...);

@@ -10,7 +10,7 @@ struct bf16 { unsigned short bits; };
 struct f16 { unsigned short bits; };
 
 #define CE_INLINE __attribute__((always_inline))
-#define CE_FUNCTION CE_INLINE inline
+#define CE_HELPER CE_INLINE inline
 #define CE_VECTORS(N)                                           \
   typedef float f32x##N __attribute__((vector_size(4 * N)));    \
   typedef double f64x##N __attribute__((vector_size(8 * N)));   \
@@ -34,28 +34,28 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
 // The same bytes as another type, cut short or padded with zeros.
-template <class To, class From> CE_FUNCTION To bitcast(From from) {
+template <class To, class From> CE_HELPER To bitcast(From from) {
   To to{};
   __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
   return to;
 }
-template <class To, class From> CE_FUNCTION To convert(From from) { return __builtin_convertvector(from, To); }
-template <class V> CE_FUNCTION V splat(Lane<V> x) { return x - V{}; }  // minus, so that -0.0 stays -0.0
-template <class V> CE_FUNCTION V iota() {
+template <class To, class From> CE_HELPER To convert(From from) { return __builtin_convertvector(from, To); }
+template <class V> CE_HELPER V splat(Lane<V> x) { return x - V{}; }  // minus, so that -0.0 stays -0.0
+template <class V> CE_HELPER V iota() {
   static constexpr Lane<V> counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   V v;
   __builtin_memcpy(&v, counting, sizeof v);
   return v;
 }
 
-CE_FUNCTION i64 min(i64 a, i64 b) { return a < b ? a : b; }
-CE_FUNCTION i64 max(i64 a, i64 b) { return a > b ? a : b; }
-CE_FUNCTION i64 clamp(i64 index, i64 extent) { return max(min(index, extent - 1), 0); }
-CE_FUNCTION i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
-CE_FUNCTION i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
+CE_HELPER i64 min(i64 a, i64 b) { return a < b ? a : b; }
+CE_HELPER i64 max(i64 a, i64 b) { return a > b ? a : b; }
+CE_HELPER i64 clamp(i64 index, i64 extent) { return max(min(index, extent - 1), 0); }
+CE_HELPER i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
+CE_HELPER i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
 
 // Calls body(i, lanes) for each vector of [first, last). All but the last call have a constant, full `lanes`.
-template <int N, class Body> CE_FUNCTION void for_lanes(i64 first, i64 last, Body body) {
+template <int N, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body body) {
   i64 i = first;
   for (; i + N <= last; i += N) body(i, N);
   if (i < last) {
@@ -66,7 +66,7 @@ template <int N, class Body> CE_FUNCTION void for_lanes(i64 first, i64 last, Bod
 }
 
 // A vector made one lane at a time, for gathers and for indices that divide.
-template <class V, class Element> CE_FUNCTION V by_lane(int lanes, Element element) {
+template <class V, class Element> CE_HELPER V by_lane(int lanes, Element element) {
   Lane<V> each[width<V>] = {};
   for (int lane = 0; lane < lanes; ++lane) each[lane] = element(lane);
   V v;
@@ -74,42 +74,42 @@ template <class V, class Element> CE_FUNCTION V by_lane(int lanes, Element eleme
   return v;
 }
 
-template <class M> CE_FUNCTION M first_lanes(int lanes) { return lanes == width<M> ? ~M{} : iota<M>() < lanes; }
+template <class M> CE_HELPER M first_lanes(int lanes) { return lanes == width<M> ? ~M{} : iota<M>() < lanes; }
 
 // The lanes where start + lane * step is not negative. Far from zero, only the sign of `start` matters.
-template <class M> CE_FUNCTION M holds(i64 start, i32 step) {
+template <class M> CE_HELPER M holds(i64 start, i32 step) {
   return iota<M>() * step >= (i32)-max(min(start, 1 << 30), -(1 << 30));
 }
 
-template <class V> CE_FUNCTION V select(Mask<V> mask, V a, V b) {
+template <class V> CE_HELPER V select(Mask<V> mask, V a, V b) {
   if constexpr (sizeof(Lane<V>) == 4) return mask < 0 ? a : b;
   else return convert<Vector<i64, width<V>>>(mask) < 0 ? a : b;
 }
 
 // NaN wins, whichever side it is on.
-template <class V> CE_FUNCTION V maximum(V a, V b) { return b != b ? b : (b > a ? b : a); }
-template <class V> CE_FUNCTION V minimum(V a, V b) { return b != b ? b : (b < a ? b : a); }
+template <class V> CE_HELPER V maximum(V a, V b) { return b != b ? b : (b > a ? b : a); }
+template <class V> CE_HELPER V minimum(V a, V b) { return b != b ? b : (b < a ? b : a); }
 
 // Division never traps: the program checks for zero divisors itself, and the lowest integer over -1 wraps.
-template <class V> CE_FUNCTION V safe_divisor(V b) { return (b == 0) | (b == -1) ? V{} + 1 : b; }
-template <class V> CE_FUNCTION V truncdiv(V a, V b) { return b == -1 ? -a : a / safe_divisor(b); }
-template <class V> CE_FUNCTION V rem(V a, V b) { return a % safe_divisor(b); }
+template <class V> CE_HELPER V safe_divisor(V b) { return (b == 0) | (b == -1) ? V{} + 1 : b; }
+template <class V> CE_HELPER V truncdiv(V a, V b) { return b == -1 ? -a : a / safe_divisor(b); }
+template <class V> CE_HELPER V rem(V a, V b) { return a % safe_divisor(b); }
 
 // ---- Half precision, held in floats ----
 
-template <class V> CE_FUNCTION V round_bf16(V x) {
+template <class V> CE_HELPER V round_bf16(V x) {
   const auto bits = (Vector<u32, width<V>>)x;
   const V rounded = (V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
   return x == x ? rounded : splat<V>(__builtin_nanf(""));
 }
 
-template <class V> CE_FUNCTION V from_f16_bits(Mask<V> half) {
+template <class V> CE_HELPER V from_f16_bits(Mask<V> half) {
   const Mask<V> magnitude = (half & 0x7fff) << 13;
   const Mask<V> finite = (Mask<V>)((V)magnitude * 0x1p112f);
   return (V)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (half & 0x8000) << 16);
 }
 
-template <class V> CE_FUNCTION Mask<V> to_f16_bits(V x) {
+template <class V> CE_HELPER Mask<V> to_f16_bits(V x) {
   const Mask<V> bits = (Mask<V>)x, magnitude = bits & 0x7fffffff;
   const Mask<V> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const Mask<V> subnormal = (Mask<V>)((V)magnitude + 0.5f) - 0x3f000000;  // the sum rounds to a multiple of 2^-24
@@ -126,7 +126,7 @@ template <> struct Stored<f16> { typedef unsigned short lane; };
 template <class T, class V> using Packed = Vector<typename Stored<T>::lane, width<V>>;
 template <class P> using Register = Vector<char, (sizeof(P) < 16 ? 16 : sizeof(P))>;
 
-template <class M, class P> CE_FUNCTION M widen(P packed) {
+template <class M, class P> CE_HELPER M widen(P packed) {
 #ifdef __AVX2__
   if constexpr (sizeof(M) >= 16) {
     M wide;
@@ -142,7 +142,7 @@ template <class M, class P> CE_FUNCTION M widen(P packed) {
   else return convert<M>(packed);
 }
 
-template <class P, class M> CE_FUNCTION P narrow(M wide) {
+template <class P, class M> CE_HELPER P narrow(M wide) {
 #ifdef CE_MASK_REGISTERS
   if constexpr (sizeof(M) >= 16) {
     Register<P> packed;
@@ -154,7 +154,7 @@ template <class P, class M> CE_FUNCTION P narrow(M wide) {
   return convert<P>(convert<Vector<short, width<M>>>(wide));
 }
 
-template <class V, class T> CE_FUNCTION V unpack(Packed<T, V> packed) {
+template <class V, class T> CE_HELPER V unpack(Packed<T, V> packed) {
   if constexpr (sizeof(T) == sizeof(Lane<V>)) return packed;
   else if constexpr (same<T, bool>) return widen<V>(packed) != 0;
   else if constexpr (same<T, bf16>) return (V)(widen<Mask<V>>(packed) << 16);
@@ -169,7 +169,7 @@ template <class V, class T> CE_FUNCTION V unpack(Packed<T, V> packed) {
   else return from_f16_bits<V>(widen<Mask<V>>(packed));
 }
 
-template <class T, class V> CE_FUNCTION Packed<T, V> pack(V x) {
+template <class T, class V> CE_HELPER Packed<T, V> pack(V x) {
   typedef Packed<T, V> P;
   if constexpr (sizeof(T) == sizeof(Lane<V>)) return x;
   else if constexpr (same<T, bool>) return narrow<P>(-x);
@@ -185,26 +185,26 @@ template <class T, class V> CE_FUNCTION Packed<T, V> pack(V x) {
   else return narrow<P>(to_f16_bits(x));
 }
 
-template <class V> CE_FUNCTION V round_f16(V x) { return unpack<V, f16>(pack<f16>(x)); }
+template <class V> CE_HELPER V round_f16(V x) { return unpack<V, f16>(pack<f16>(x)); }
 
 // One element. `get` and `put` are for half precision, and for code that serves every type.
-template <class T> CE_FUNCTION T get(const T* p) { return *p; }
-CE_FUNCTION float get(const bf16* p) { return bitcast<float>((u32)p->bits << 16); }
-CE_FUNCTION float get(const f16* p) { return from_f16_bits<f32x4>(i32x4{p->bits})[0]; }
-template <class T, class X> CE_FUNCTION void put(T* p, X x) { *p = x; }
-CE_FUNCTION void put(bf16* p, float x) { p->bits = bitcast<u32>(x) >> 16; }
-CE_FUNCTION void put(f16* p, float x) { p->bits = to_f16_bits(f32x4{x})[0]; }
+template <class T> CE_HELPER T get(const T* p) { return *p; }
+CE_HELPER float get(const bf16* p) { return bitcast<float>((u32)p->bits << 16); }
+CE_HELPER float get(const f16* p) { return from_f16_bits<f32x4>(i32x4{p->bits})[0]; }
+template <class T, class X> CE_HELPER void put(T* p, X x) { *p = x; }
+CE_HELPER void put(bf16* p, float x) { p->bits = bitcast<u32>(x) >> 16; }
+CE_HELPER void put(f16* p, float x) { p->bits = to_f16_bits(f32x4{x})[0]; }
 
 // ---- Loads and stores. Lanes that are masked off, or past `lanes`, touch no memory and load as zero ----
 
 #ifdef CE_MASK_REGISTERS
-template <class M> CE_FUNCTION unsigned short mask_bits(M mask) {
+template <class M> CE_HELPER unsigned short mask_bits(M mask) {
   unsigned short bits;
   asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(bitcast<Register<M>>(mask)));
   return bits;
 }
 
-template <class P> CE_FUNCTION P load_bits(const void* p, unsigned short bits) {
+template <class P> CE_HELPER P load_bits(const void* p, unsigned short bits) {
   Register<P> v;
   const auto& memory = *(const char(*)[sizeof(Register<P>)])p;
 #define CE_LOAD(op) asm(op " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(memory), "Yk"(bits))
@@ -215,7 +215,7 @@ template <class P> CE_FUNCTION P load_bits(const void* p, unsigned short bits) {
   return bitcast<P>(v);
 }
 
-template <class P> CE_FUNCTION void store_bits(void* p, P packed, unsigned short bits) {
+template <class P> CE_HELPER void store_bits(void* p, P packed, unsigned short bits) {
   auto& memory = *(char(*)[sizeof(Register<P>)])p;
 #define CE_STORE(op) asm(op " %1, %0%{%2%}" : "+m"(memory) : "v"(bitcast<Register<P>>(packed)), "Yk"(bits))
   if constexpr (sizeof(Lane<P>) == 1) CE_STORE("vmovdqu8");
@@ -225,7 +225,7 @@ template <class P> CE_FUNCTION void store_bits(void* p, P packed, unsigned short
 }
 #endif
 
-template <class M> CE_FUNCTION bool any(M mask) {
+template <class M> CE_HELPER bool any(M mask) {
 #ifdef CE_MASK_REGISTERS
   return mask_bits(mask);
 #else
@@ -236,7 +236,7 @@ template <class M> CE_FUNCTION bool any(M mask) {
 #endif
 }
 
-template <class V, class T> CE_FUNCTION V load(const T* p, int lanes = width<V>) {
+template <class V, class T> CE_HELPER V load(const T* p, int lanes = width<V>) {
   Packed<T, V> packed{};
   if (lanes == width<V>) __builtin_memcpy(&packed, p, sizeof packed);
 #ifdef CE_MASK_REGISTERS
@@ -247,7 +247,7 @@ template <class V, class T> CE_FUNCTION V load(const T* p, int lanes = width<V>)
   return unpack<V, T>(packed);
 }
 
-template <class V, class T> CE_FUNCTION V load_where(const T* p, Mask<V> mask) {
+template <class V, class T> CE_HELPER V load_where(const T* p, Mask<V> mask) {
 #ifdef CE_MASK_REGISTERS
   return unpack<V, T>(load_bits<Packed<T, V>>(p, mask_bits(mask)));
 #else
@@ -258,7 +258,7 @@ template <class V, class T> CE_FUNCTION V load_where(const T* p, Mask<V> mask) {
 #endif
 }
 
-template <class T, class V> CE_FUNCTION void store_where(T* p, V x, Mask<V> mask) {
+template <class T, class V> CE_HELPER void store_where(T* p, V x, Mask<V> mask) {
   const auto packed = pack<T>(x);
 #ifdef CE_MASK_REGISTERS
   store_bits(p, packed, mask_bits(mask));
@@ -268,7 +268,7 @@ template <class T, class V> CE_FUNCTION void store_where(T* p, V x, Mask<V> mask
 #endif
 }
 
-template <class T, class V> CE_FUNCTION void store(T* p, V x, int lanes = width<V>) {
+template <class T, class V> CE_HELPER void store(T* p, V x, int lanes = width<V>) {
   const auto packed = pack<T>(x);
   if (lanes == width<V>) __builtin_memcpy(p, &packed, sizeof packed);
 #ifdef CE_MASK_REGISTERS
