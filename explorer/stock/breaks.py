@@ -19,15 +19,16 @@ def break_row(error: Any, fallback: Location | None) -> Row:
     place = stack[-1] if stack else fallback
     message = str(getattr(error, "msg", error))
     kind = getattr(error, "gb_type", None) or first_line(message)
-    explanation = next(iter(_fields(message, "Explanation")), None)
+    explanation = next(iter(_fields(message, "Explanation")), kind).removesuffix(". Message: None")
+    names_the_call = "`" in kind and explanation != kind
     hints = [hint for hint in _fields(message, "Hint") if not _ROUTINE_HINTS.search(hint)]
     return {
-        "reason": f"{kind}: {explanation}" if explanation else kind,
+        "reason": f"{kind}: {explanation}" if names_the_call else explanation,
         "hint": " ".join(hints[:2]) or None,
         "kind": kind,
         "function": place.function if place else None,
         "stack": [list(frame) for frame in stack],
-        "count": 1,
+        "count": None,  # Dynamo meets a break when it compiles, and says nothing when one runs
         **location_cells(place),
     }
 

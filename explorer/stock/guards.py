@@ -82,12 +82,11 @@ def guards_of(manager: Any) -> Iterator[Guard]:
 
 def guard_rows(manager: Any, places: Mapping[str, Location], fallback: Location | None) -> Iterator[Row]:
     for guard in guards_of(manager):
-        is_ambient = guard.source == "L"
-        is_torchs = is_ambient or guard.source.startswith(("G['__import_torch", "G['__builtins"))
+        root = first_source(guard.source)
         yield {
             "guard": str(guard),
-            "source": "torch" if is_ambient else ".".join(guard.name.split("[")[0].split(".")[:2]),
-            "user": not is_torchs,
+            "source": ".".join(plain_source(root).split("[")[0].split(".")[:2]) if root else "torch",
+            "user": root is not None and not root.startswith(("G['__import_", "G['__builtins")),
             **location_cells(place_of(guard.source, places) or fallback),
         }
 

@@ -49,7 +49,7 @@ class Schedule:
         self.groups = [group for group in lowering.scheduler.nodes if not _is_nothing(group)]
         self.steps = {step.get_name(): step for group in self.groups for step in group.get_nodes()}
         self.group_of = {step.get_name(): n for n, group in enumerate(self.groups) for step in group.get_nodes()}
-        self.members = {name: self._origins(step) for name, step in self.steps.items()}
+        self.members = self._members()
         self.kernel_of = {name: kernel for kernel, _, nodes in decisions.launches for name in self._names_in(nodes)}
 
     def write_nodes(self, log: GraphLog) -> None:
@@ -119,13 +119,12 @@ class Schedule:
         for consumer in members:
             for producer in consumer.all_input_nodes:
                 if producer in members and producer not in stored:
-                    is_view = getattr(producer.target, "is_view", False)
                     reason = f"{self._label(producer)} is computed inside {self._label(consumer)}, and never stored"
-                    yield self._decision(producer, consumer, "inline", reason, fused=True, saves=not is_view)
+                    yield self._decision(producer, consumer, "inline", reason, fused=True, saves=not _is_view(producer))
 
     def _between(self, source: str, reader: str, refusal: str | None) -> Row:
         producer, members = self.members[source][-1], self.members[reader]
-        consumer = next((node for node in members if producer in node.all_input_nodes), members[-1])
+        consumer = _first_reader(producer, members)
         a, b = self._label(producer), self._label(consumer)
         if self.group_of[source] == self.group_of[reader]:
             return self._decision(producer, consumer, "vertical", f"{a} and {b} share their loops", True, saves=True)
@@ -175,13 +174,20 @@ class Schedule:
         picks_from_tuple = type(step.node).__name__ in ("MultiOutput", "AssertScalar", "DynamicScalar")
         return step.is_extern() and not picks_from_tuple and bool(self.members[step.get_name()])
 
-    def _origins(self, step: Any) -> list[fx.Node]:
-        origins = self._in_order(step.node.get_origins())
-        last = step.node.get_origin_node()
-        if step.is_extern():  # Its origins also hold the views and copies that feed it.
-            calls = [node for node in origins if not getattr(node.target, "is_view", False)]
-            return calls[-1:] or origins[-1:]
-        return [*(node for node in origins if node is not last), last] if last in origins else origins
+    def _members(self) -> dict[str, list[fx.Node]]:
+        """The nodes that each step computes, with the one whose value it stores last."""
+        origins = {name: self._in_order(step.node.get_origins()) for name, step in self.steps.items()}
+        members = {}
+        for name in (name for name, step in self.steps.items() if step.is_extern()):
+            # Its origins also hold the views and copies that feed it.
+            members[name] = [node for node in origins[name] if not _is_view(node)][-1:] or origins[name][-1:]
+        calls = {node for nodes in members.values() for node in nodes}
+        stored: set[fx.Node] = set()
+        for name in sorted(self.steps.keys() - members.keys(), key=lambda name: (len(name), name)):
+            nodes = [node for node in origins[name] if node not in calls]
+            members[name] = _feeding(_stored_by(self.steps[name], nodes, stored), nodes) if nodes else []
+            stored.update(members[name][-1:])
+        return {name: members[name] for name in self.steps}
 
     def _in_order(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         known = {node for node in nodes if node in self.order and is_operation(node)}
@@ -202,6 +208,41 @@ class Schedule:
 
     def _cells(self, node: fx.Node) -> Row:
         return location_cells(self.places[node])
+
+
+def _stored_by(step: Any, origins: list[fx.Node], taken: set[fx.Node]) -> fx.Node:
+    """A buffer that is laid out for a library call lists all of that call's operands, which are stored in order."""
+    if (named := step.node.get_origin_node()) in origins:
+        return named
+    operands = [node for node in origins if not any(user in origins for user in node.users) and node not in taken]
+    size = [str(extent) for extent in step.node.get_size()]
+    alike = (
+        node for node in operands if [str(extent) for extent in getattr(node.meta.get("val"), "shape", ())] == size
+    )
+    return next(alike, origins[-1])
+
+
+def _feeding(last: fx.Node, origins: list[fx.Node]) -> list[fx.Node]:
+    needed = {last}
+    for node in reversed(origins):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in origins if node in needed]
+
+
+def _first_reader(producer: fx.Node, members: list[fx.Node]) -> fx.Node:
+    """The first member that computes with the producer's value, looking through views of it."""
+    aliases = {producer}
+    for node in members:
+        if aliases.intersection(node.all_input_nodes):
+            if not _is_view(node):
+                return node
+            aliases.add(node)
+    return members[-1]
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False)
 
 
 def _is_nothing(group: Any) -> bool:

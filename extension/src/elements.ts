@@ -26,6 +26,11 @@ export function kindLabel(mark: IMark): string {
   return KINDS.get(mark.kind) ?? 'Finding';
 }
 
+/** The text that goes after the label, which it may have begun with. */
+export function reason(mark: IMark): string {
+  return String(mark.text).replace(`${kindLabel(mark)}: `, '');
+}
+
 /** The sign of a kind of mark. Kinds differ in shape as well as in colour. */
 export function sign(mark: IMark): HTMLElement {
   const node = element('span', 'cex-sign');

@@ -3,7 +3,7 @@
 import { Extension, RangeSet, StateEffect, StateField } from '@codemirror/state';
 import { Decoration, DecorationSet, EditorView, gutter, GutterMarker } from '@codemirror/view';
 
-import { element, kindLabel, sign } from './elements';
+import { element, kindLabel, reason, sign } from './elements';
 import { IMark } from './runs';
 
 const TOOLTIP_GAP = 8;
@@ -25,7 +25,7 @@ class Marker extends GutterMarker {
   toDOM(): Node {
     const node = element('div', 'cex-mark', sign(this._marks[0]));
     node.setAttribute('role', 'img');
-    node.setAttribute('aria-label', this._marks.map(mark => `${kindLabel(mark)}: ${mark.text}`).join(' '));
+    node.setAttribute('aria-label', this._marks.map(mark => `${kindLabel(mark)}: ${reason(mark)}`).join(' '));
     node.onmouseenter = () => this._showTooltip(node);
     node.onmouseleave = () => this.destroy();
     return node;
@@ -38,7 +38,7 @@ class Marker extends GutterMarker {
   /** It goes on the body, because a cell clips whatever leaves it. */
   private _showTooltip(anchor: HTMLElement): void {
     const reasons = this._marks.map(mark =>
-      element('div', 'cex-reason', element('strong', '', sign(mark), kindLabel(mark)), element('div', '', mark.text))
+      element('div', 'cex-reason', element('strong', '', sign(mark), kindLabel(mark)), element('div', '', reason(mark)))
     );
     const tooltip = (this._tooltip = element('div', 'cex-tooltip', ...reasons));
     tooltip.setAttribute('role', 'tooltip');

@@ -3,7 +3,7 @@
 import { LabIcon } from '@jupyterlab/ui-components';
 import { Widget } from '@lumino/widgets';
 
-import { element, kindLabel, sign } from './elements';
+import { element, kindLabel, reason, sign } from './elements';
 import { MarkedNotebook } from './notebook';
 import { IMark, IRun, ITotals } from './runs';
 
@@ -72,7 +72,7 @@ function totals(model: ITotals): HTMLElement {
 
 function link(notebook: MarkedNotebook, run: IRun, mark: IMark): HTMLElement {
   const button = element('button', 'cex-link', sign(mark), element('code', '', mark.code.trim() || `line ${mark.line}`));
-  button.title = `${kindLabel(mark)}: ${mark.text}`;
+  button.title = `${kindLabel(mark)}: ${reason(mark)}`;
   button.onclick = () =>
     void (notebook.locate(mark, run.index) ? notebook.jump(mark, run.index, true) : notebook.revealCell(run.index));
   return button;

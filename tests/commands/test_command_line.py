@@ -38,7 +38,8 @@ def script(tmp_path, monkeypatch):
 
 
 def test_run_reports_on_both_compilers_and_leaves_stdout_to_the_script(script, capsys):
-    assert main(["run", script("os.chdir('/')"), "--lr", "3", "-o", str(output := Path("run.json").absolute())]) == 0
+    output = Path("run.json").absolute()
+    assert main(["run", script("os.chdir('..')"), "--lr", "3", "-o", "run.json"]) == 0
     printed = capsys.readouterr()
     assert printed.out == "6.0 --lr 3\n" and "ours" in printed.err
     models = compiler.load_report(output).table("models")
