@@ -37,6 +37,19 @@ def row_values(kernel: Kernel, axis: Axis | None) -> dict[Expr, Sweep]:
     return kept
 
 
+def busiest_later_sweep(kernel: Kernel) -> Sweep | None:
+    """The sweep after the first that has the most arithmetic of its own, if a row is short enough to stay cached."""
+    if len(kernel.sweeps) < 2 or hint(product(each.extent for each in kernel.inner)) > LONGEST_KEPT_ROW:
+        return None
+    seen = set(ops.walk(kernel.sweeps[0].values))
+    costs = {}
+    for sweep in kernel.sweeps[1:]:
+        fresh = [expr for expr in ops.walk(sweep.values) if expr not in seen and not expr.axes.isdisjoint(kernel.inner)]
+        costs[sweep] = sum(map(own_cost, fresh))
+        seen.update(fresh)
+    return max(costs, key=costs.__getitem__)
+
+
 def column_values(kernel: Kernel, sweep: Sweep, axis: Axis) -> list[Expr]:
     """The values of a sweep that differ from column to column, but not from row to row."""
 

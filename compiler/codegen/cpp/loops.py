@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from compiler.codegen.cpp.blocks import Blocks
-from compiler.codegen.cpp.keep import column_values, row_values
+from compiler.codegen.cpp.keep import busiest_later_sweep, column_values, row_values
 from compiler.codegen.cpp.template import Template
 from compiler.codegen.cpp.types import STORED, scalar_type
 from compiler.codegen.cpp.values import Values
@@ -118,6 +118,7 @@ class _Nest:
         for expr, (name, _) in kept.items():
             slots = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
             self._blocks.line(f"Row<{values.vector_type(expr.dtype)}> {name}({values.index(slots)});")
+        busiest = busiest_later_sweep(kernel) if axis and kernel.outer else None
         with self._tasks(self._others):
             for sweep in kernel.sweeps:
                 names = self._start(sweep, "")
@@ -132,6 +133,8 @@ class _Nest:
                         if first is sweep:
                             self._blocks.line(f"{name}[slot] = {values.value(expr)};")
                     self._step(sweep, names)
+                    if sweep is busiest:
+                        self._prefetch_next_row()
                     if kept:
                         self._blocks.line("++slot;")
                 for accumulator, name in names.items():
@@ -140,6 +143,15 @@ class _Nest:
                         kind = scalar_type(accumulator.value.dtype)
                         self._blocks.line(f"const {kind} {total} = {name}.{'fold' if axis else 'value'}();")
             self._store(kernel.stores)
+
+    def _prefetch_next_row(self) -> None:
+        """Only the first sweep reads new memory, so without this the bus would idle through the others."""
+        for load in self._kernel.loads:
+            (offset,) = load.detail.coords
+            step = stride_along(offset, self._kernel.outer[-1])
+            if not load.children and step not in (0, None) and stride_along(offset, self._vector_axis) == 1:
+                address = f"{self._parameters[load.detail.source]} + {self._values.index(offset + step)}"
+                self._blocks.line(f"__builtin_prefetch({address}, 0, 2);")
 
     def _columns(self) -> None:
         kernel, axis, values, lanes = self._kernel, self._vector_axis, self._values, self._plan.lanes
