@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import compiler
 from compiler.records.errors import CompilerError
 from compiler.records.history import History
-from explorer.cell.clones import Call, cloned
+from explorer.cell.clones import Call, cloned, global_names
 
 
 class Program(Protocol):
@@ -58,13 +59,11 @@ class Native:
 class Stock:
     """Dynamo has no graphs that can be run again alone, so measuring repeats the whole call, on clones."""
 
-    def __init__(
-        self, target: Any, name: str, version: int, options: Mapping[str, Any], namespace: dict[str, Any]
-    ) -> None:
+    def __init__(self, target: Any, name: str, version: int, options: Mapping[str, Any]) -> None:
         from explorer.stock import StockProgram
 
         self._stock = StockProgram(name, version, options)
-        self._target, self._namespace = target, namespace
+        self._target = target
         self._compiled = self._wrap(target)
         self._kept: tuple[Call, _Modes] | None = None
         self._awaits_backward: list[Any] = []  # the outputs of the last replay
@@ -79,17 +78,16 @@ class Stock:
     def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any], keep_inputs: bool) -> None:
         """Make the call on clones. Whatever goes wrong is a note: the cell's results come from elsewhere."""
         try:
-            with cloned((self._target, args, kwargs), self._namespace) as (target, own_args, own_kwargs):
-                outputs = self._stock.call(self._wrap(target), own_args, own_kwargs)
+            with cloned((self._target, args, kwargs)) as (target, own_args, own_kwargs):
+                results = self._results(self._stock.call(self._wrap(target), own_args, own_kwargs))
         except Exception as error:
             self.note("calls", f"A call was not replayed under torch.compile: {_first_line(error)}")
             return
-        self._awaits_backward = _differentiable(outputs) or self._awaits_backward
+        self._awaits_backward = _differentiable(results) or self._awaits_backward
         if keep_inputs:
             self._kept = ((self._target, args, kwargs), _Modes())
 
     def replay_backward(self) -> None:
-        """The clones' graph is cut off from the user's, so this touches no gradient of theirs."""
         try:
             _backward(self._awaits_backward)
         except Exception as error:
@@ -101,17 +99,16 @@ class Stock:
             compiled = self._wrap(target)
 
             def step() -> None:
-                outputs = compiled(*args, **kwargs)
-                _backward(_differentiable(outputs) if has_backward else [])
+                results = self._results(compiled(*args, **kwargs))
+                _backward(_differentiable(results) if has_backward else [])
 
             self._stock.bench(lambda: target(*args, **kwargs), lambda: compiled(*args, **kwargs), step)
 
     def check(self) -> None:
         with self._kept_call() as (target, args, kwargs):
-            eager = _tensors(target(*args, **kwargs))
-            eager += self._tensors_assigned()
+            eager = self._results(target(*args, **kwargs))
         with self._kept_call() as (target, args, kwargs):
-            self._stock.check(eager, lambda: _tensors(self._wrap(target)(*args, **kwargs)) + self._tensors_assigned())
+            self._stock.check(eager, lambda: self._results(self._wrap(target)(*args, **kwargs)))
 
     def forget_inputs(self) -> None:
         self._kept, self._awaits_backward = None, []
@@ -122,17 +119,18 @@ class Stock:
     def _wrap(self, target: Any) -> Any:
         return target if is_stock_compiled(self._target) else self._stock.wrap(target)
 
-    def _tensors_assigned(self) -> list[torch.Tensor]:
-        """A run of statements gives its results as variables."""
-        code = getattr(self._target, "__code__", None)
-        return _tensors([self._namespace.get(name) for name in code.co_names]) if code else []
+    def _results(self, outputs: Any) -> list[torch.Tensor]:
+        """A function's globals count too, since that is how a run of statements gives its results."""
+        if isinstance(function := self._target, FunctionType):
+            outputs = [outputs, [function.__globals__.get(name) for name in sorted(global_names(function.__code__))]]
+        return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
 
     @contextmanager
     def _kept_call(self) -> Iterator[Call]:
         if self._kept is None:
             raise CompilerError("no call of it ended without an error")
         call, modes = self._kept
-        with cloned(call, self._namespace) as copy, modes.restored():
+        with cloned(call) as copy, modes.restored():
             yield copy
 
 
@@ -168,17 +166,20 @@ def is_stock_compiled(target: Any) -> bool:
     return "_torchdynamo_orig_callable" in own and not own.get("_torchdynamo_disable")
 
 
-def _tensors(outputs: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
-
-
-def _differentiable(outputs: Any) -> list[torch.Tensor]:
-    return [tensor for tensor in _tensors(outputs) if tensor.grad_fn is not None]
+def _differentiable(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in results if tensor.grad_fn is not None]
 
 
 def _backward(outputs: list[torch.Tensor]) -> None:
-    if outputs:
-        torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+    """Run backward to every leaf, and accumulate into none."""
+    nodes: set[Any] = set()
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [following for following, _ in node.next_functions]
+    if leaves := [node.variable for node in nodes if hasattr(node, "variable")]:
+        torch.autograd.grad(outputs, leaves, [torch.ones_like(output) for output in outputs], allow_unused=True)
 
 
 def _first_line(error: Exception) -> str:

@@ -73,7 +73,7 @@ class Registry:
             target = target if is_stock_compiled(target) else MethodType(nn.Module.__call__, target)
         if engine == "native":
             return Native.of(target, entry.name, entry.version, options)
-        return Stock(target, entry.name, entry.version, options, self._namespace)
+        return Stock(target, entry.name, entry.version, options)
 
     def _key_of(self, target: Any) -> Hashable:
         if isinstance(target, MethodType):
@@ -132,7 +132,7 @@ def _are_twins(known: Any, target: nn.Module) -> bool:
 
 
 def _modules_held(namespace: dict[str, Any]) -> set[int]:
-    values = []
+    values: list[Any] = []
     for value in list(namespace.values()):
         values += value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
     roots = (value for value in values if issubclass(type(value), nn.Module))

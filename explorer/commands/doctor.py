@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from compiler.toolchain import cache, cpp, isa
 
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = "2.11"  # torch's version compares as a version, not as text
 _REINSTALL = "reinstall compile-explorer with pip, in the environment that runs JupyterLab"
 _PROBE = 'extern "C" int answer() { return 42; }\n'
 

@@ -24,7 +24,7 @@ class BuiltKernel:
 
     def read_resources(self) -> None:
         """Inductor settles on one variant of a Triton kernel at its first launch; before that this does nothing."""
-        launchers = getattr(self.launcher, "launchers", ())
+        launchers: list[Any] = getattr(self.launcher, "launchers", [])
         if self.row.get("registers") is not None or len(launchers) != 1:
             return
         (chosen,) = launchers

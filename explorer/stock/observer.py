@@ -135,7 +135,7 @@ class Observer:
         if now.segment is not None:  # torch compiles helpers of its own while it traces
             return original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        code = given.get("code", args[0] if args else None)
+        code = next(iter(given.values()))
         call = now.call or Call(call_site(sys._getframe()), "")
         recording = now.recording or self._recording_of(code)
         name = function_name(code.co_name) if is_users(code.co_filename) else recording.history.model
@@ -221,8 +221,9 @@ class Observer:
             return original(output, module, *args, **kwargs)
         # Dynamo may start a frame over after its back end has seen it. The last attempt is the graph that runs.
         if segment.forward is None:
-            place = {"compilation": segment.compilation, "segment": segment.number, "function": segment.function}
-            segment.forward = segment.recording.history.new_graph(**place)
+            segment.forward = segment.recording.history.new_graph(
+                compilation=segment.compilation, segment=segment.number, function=segment.function
+            )
             segment.forward.provide("nodes", segment.captured.copy)
         with segment.recording.filling("nodes"):
             segment.captured[:] = node_rows(module.graph, "captured", segment.place)
@@ -274,7 +275,7 @@ class Observer:
             schedule = Schedule(lowering, decisions, segment.place)
             schedule.write_nodes(log)
             schedule.write_library_calls(log)
-            recording.kernels += [BuiltKernel(row, vars(module)) for row in schedule.write_kernels(log)]
+            recording.kernels += [BuiltKernel(row, module.__dict__) for row in schedule.write_kernels(log)]
             with recording.filling("fusions"):
                 schedule.write_fusions(log)
         return module

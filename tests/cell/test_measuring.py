@@ -52,3 +52,21 @@ def test_check_notices_a_wrong_stock_backend(notebook):
     notebook.run("def wrong(graph, inputs):\n    return lambda *args: [out + 1 for out in graph(*args)]")
     (row,) = notebook.compile("y = x * 2", "--engine torch --backend wrong --check").table("checks")
     assert row["agrees"] is False and row["error"] == pytest.approx(1, rel=1e-4)
+
+
+def counting_closure():
+    norm = torch.nn.BatchNorm1d(8)
+    return lambda t: norm(t), norm
+
+
+def test_a_model_in_an_imported_closure_is_cloned_too(notebook):
+    notebook.shell.user_ns["forward"], norm = counting_closure()
+    notebook.compile("forward(x)", "--engine both --backend eager forward")
+    assert norm.num_batches_tracked == 1
+
+
+def test_replays_reuse_what_stock_compiled(notebook):
+    notebook.run("def noisy(t):\n    y = t + 1\n    print()\n    return y * 2")
+    report = notebook.compile("for _ in range(3):\n    noisy(x)\nz = x * b", "--engine both --backend eager")
+    assert [(row["calls"], row["compilations"]) for row in report.table("models")] == [(3, 1)] * 2 + [(1, 1)] * 2
+    assert not report.table("notes")
