@@ -23,6 +23,7 @@ class BuiltKernel:
     # Its intermediate forms and machine code, by name: "asm", "ptx", "sass" and so on.
     assembly: Callable[[], dict[str, str]] = dict
     seconds: float | None = None  # of one launch, once it has been timed
+    tuning: Row = field(default_factory=dict)  # the autotuner's cells
 
     def row(self) -> Row:
         origins, count = origins_of(self.kernels), len(self.kernels)
@@ -39,6 +40,7 @@ class BuiltKernel:
             "flops": _mean(kernel.flops for kernel in self.kernels),
             "seconds": self.seconds,
             **self.resources(),
+            **self.tuning,
         }
 
 

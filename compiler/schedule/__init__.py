@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from compiler.loops.program import Operand, Program
-from compiler.schedule.decisions import Decision, Overrides
+from compiler.schedule.decisions import Decision, Overrides, epilogue_decisions
 from compiler.schedule.form_kernels import Memory, form_steps
 from compiler.schedule.fuse import fuse
 from compiler.schedule.inline import inline
@@ -25,7 +25,8 @@ def schedule_program(program: Program, target: Target, overrides: Overrides | No
     inputs = [array and memory.buffer(array) for array in program.inputs]
     outputs = [memory.region(output) if isinstance(output, Operand) else output for output in program.outputs]
     stored_because = {array.origin.node: reason for array, reason in staged.stored_because.items()}
-    return Schedule(program, inputs, steps, outputs, _between_nodes(staged.decisions + fusions, stored_because))
+    decisions = [*staged.decisions, *fusions, *epilogue_decisions(program)]
+    return Schedule(program, inputs, steps, outputs, _between_nodes(decisions, stored_because))
 
 
 def _between_nodes(decisions: list[Decision], stored_because: dict[str, str]) -> list[Decision]:

@@ -1,10 +1,12 @@
 """What the scheduler decided about each producer and consumer, and what a user may ask it to decide otherwise."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiler.loops.index import hint
-from compiler.loops.program import Array, Origin
+from compiler.loops.program import Array, LibraryCall, Origin, Program
 from compiler.records.location import location_cells
 from compiler.records.tables import Row
 
@@ -28,10 +30,19 @@ class Decision:
     bytes: int  # the traffic to memory that fusing saves, or would have saved
     hint: str | None = None
     legal: bool = True
+    seconds: float | None = None  # of the fused kernel, if the autotuner timed it ...
+    parts_seconds: float | None = None  # ... and of a kernel for each of its nodes
 
     @classmethod
     def refused(cls, producer: Origin, consumer: Origin, refusal: Refusal, lost: int) -> "Decision":
         return cls(producer, consumer, False, refusal.rule, refusal.reason, lost, refusal.hint, refusal.legal)
+
+    def timed(self, seconds: float, parts_seconds: float, undone: bool) -> "Decision":
+        decision = replace(self, seconds=seconds, parts_seconds=parts_seconds)
+        if not undone or self.fused:
+            return decision
+        reason = f"fused, the kernel took {1e6 * seconds:.1f} µs; its parts take {1e6 * parts_seconds:.1f} µs"
+        return replace(decision, rule="slower-when-timed", reason=reason)
 
     def row(self) -> Row:
         reason = self.reason.replace("{producer}", self.producer.node).replace("{consumer}", self.consumer.node)
@@ -45,6 +56,8 @@ class Decision:
             "bytes_lost": 0 if self.fused else self.bytes,
             "hint": self.hint,
             "legal": self.legal,
+            "seconds": self.seconds,
+            "parts_seconds": self.parts_seconds,
             **location_cells(self.consumer.location or self.producer.location),
         }
 
@@ -55,7 +68,15 @@ class Overrides:
 
     split: frozenset[str] = frozenset()  # these nodes are stored, and fuse with no later node
     fuse: frozenset[str] = frozenset()  # these nodes fuse with their consumers wherever that is legal
-    split_reason: str = "{producer} was split from its consumers on request"
+
+
+def epilogue_decisions(program: Program) -> Iterator[Decision]:
+    """The fusions that were made before scheduling, into the routines for matmul and convolution."""
+    for call in program.steps:
+        if isinstance(call, LibraryCall):
+            reason = f"{{consumer}} is done on each sum of {call.origin.node} before it is stored"
+            for producer, consumer in itertools.pairwise([call.origin, *call.absorbed]):
+                yield Decision(producer, consumer, True, "epilogue", reason, 2 * bytes_of(call.results[0]))
 
 
 def bytes_of(array: Array) -> int:

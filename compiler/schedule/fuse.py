@@ -31,6 +31,7 @@ TRANSPOSED = Refusal(
 )
 IN_BETWEEN = Refusal("step-in-between", "another step needs {producer} and must run before {consumer}")
 TOO_LARGE = Refusal("kernel-too-large", "one kernel for both would be too large to keep in registers", legal=True)
+SPLIT = Refusal("split", "{producer} was split from its consumers on request", legal=True)
 OTHER_DEVICE = Refusal("other-device", "{producer} and {consumer} are on different devices")
 SEQUENTIAL = {
     "scan": Refusal("scan", "a cumulative op runs in order, in a kernel of its own"),
@@ -162,7 +163,7 @@ class _Fusion:
                         and node in self._overrides.split
                         and stage.reader_of(source).node != node
                     ):
-                        return Refusal("split", self._overrides.split_reason, legal=True)
+                        return SPLIT
         return None
 
     def _merge(self, first: Group, second: Group, alignment: Alignment, position: int) -> Group:

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
 from compiler.codegen.cpp.loops import KernelText, write_kernel
 from compiler.codegen.cpp.template import generalise
+from compiler.codegen.cpp.vectorise import Variant
 from compiler.codegen.host.program import Launch, Pointer, Word
 from compiler.codegen.naming import Names, kernel_stem, provenance
 from compiler.schedule.kernel import Buffer, Kernel
@@ -43,11 +44,11 @@ class CppFunction:
 
 
 def generate(
-    kernels: Sequence[Kernel], vector_bytes: int, threads: int
+    kernels: Sequence[Kernel], vector_bytes: int, threads: int, variants: Mapping[Kernel, Variant] | None = None
 ) -> tuple[list[CppFunction], dict[Kernel, Launch]]:
     alike: dict[tuple, dict[Kernel, KernelText]] = {}
     for kernel in kernels:
-        text = write_kernel(kernel, vector_bytes, threads)
+        text = write_kernel(kernel, vector_bytes, threads, (variants or {}).get(kernel, Variant()))
         alike.setdefault((text.body.pieces, text.declarations), {})[kernel] = text
     names, functions, launches = Names(), [], {}
     for texts in alike.values():

@@ -18,9 +18,9 @@ from compiler.codegen.cpp.keep import busiest_later_sweep, column_values, row_va
 from compiler.codegen.cpp.template import Template
 from compiler.codegen.cpp.types import STORED, scalar_type
 from compiler.codegen.cpp.values import Values
-from compiler.codegen.cpp.vectorise import Vectorisation, vectorise
+from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
 from compiler.loops.build import identity
-from compiler.loops.expr import Real
+from compiler.loops.expr import Expr, Real
 from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along, substitute
 from compiler.schedule.cost import own_cost
 from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store, Sweep
@@ -43,8 +43,8 @@ class KernelText:
     vector_bits: int
 
 
-def write_kernel(kernel: Kernel, vector_bytes: int, threads: int) -> KernelText:
-    plan = vectorise(kernel, vector_bytes)
+def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Variant) -> KernelText:
+    plan = vectorise(kernel, vector_bytes, variant)
     parameters: dict[Buffer | Symbol | Real, str] = {}
     declarations = []
     for buffer in kernel.buffers:
@@ -58,12 +58,10 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int) -> KernelText:
         name = parameters[number] = f"{'s' if is_size else 'x'}{position}"
         declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
     nest = _Nest(kernel, plan, parameters, threads)
-    body = Template.of("\n".join(nest.write()))
+    body = Template.of("\n".join(nest.write(variant.keep_rows)))
     each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
     work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
-    return KernelText(
-        body, tuple(declarations), tuple(parameters), nest.tasks, work, 8 * vector_bytes if plan.axis else 0
-    )
+    return KernelText(body, tuple(declarations), tuple(parameters), nest.tasks, work * variant.threads, plan.bits)
 
 
 class _Nest:
@@ -76,9 +74,9 @@ class _Nest:
         self._values = Values(kernel, plan, self._blocks, parameters)
         self._others = [axis for axis in kernel.outer if axis is not plan.axis and axis is not plan.tile_axis]
 
-    def write(self) -> list[str]:
+    def write(self, keep_rows: bool) -> list[str]:
         if self._plan.axis not in self._kernel.outer:
-            self._rows()
+            self._rows(row_values(self._kernel, self._plan.axis) if keep_rows else {})
         elif self._kernel.inner:
             self._columns()
         else:
@@ -112,9 +110,9 @@ class _Nest:
             block.known |= {load: f"{name}[{across} - start]" for load, name in tiles.items()}
             self._store(self._kernel.stores)
 
-    def _rows(self) -> None:
+    def _rows(self, keep: dict[Expr, Sweep]) -> None:
         kernel, axis, values = self._kernel, self._plan.axis, self._values
-        kept = {expr: (values.new_name("row"), sweep) for expr, sweep in row_values(kernel, axis).items()}
+        kept = {expr: (values.new_name("row"), sweep) for expr, sweep in keep.items()}
         for expr, (name, _) in kept.items():
             slots = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
             self._blocks.line(f"Row<{values.vector_type(expr.dtype)}> {name}({values.index(slots)});")

@@ -18,17 +18,42 @@ STRIP_COST = 2  # an accumulator that lives in L1, not in a register
 class Vectorisation:
     axis: Axis | None  # None for scalar code
     lanes: int = 1
+    bits: int = 0
     tile_axis: Axis | None = None  # the loop along which `tiled` are adjacent in memory
     tiled: tuple[Expr, ...] = ()
 
 
-def vectorise(kernel: Kernel, vector_bytes: int) -> Vectorisation:
+@dataclass(frozen=True)
+class Variant:
+    """A way to write a kernel other than the one that the estimates favour. The autotuner tries these."""
+
+    name: str = "default"
+    second_axis: bool = False  # vectorise the runner-up
+    half_width: bool = False  # some CPUs slow down for their widest vectors, and short loops waste them
+    keep_rows: bool = True
+    threads: bool = True
+
+
+VARIANTS = (
+    Variant(),
+    Variant("other vector loop", second_axis=True),
+    Variant("half-width vectors", half_width=True),
+    Variant("recompute rows", keep_rows=False),
+    Variant("one thread", threads=False),
+)
+NARROWEST_VECTOR_BYTES = 16
+
+
+def vectorise(kernel: Kernel, vector_bytes: int, variant: Variant) -> Vectorisation:
+    if variant.half_width:
+        vector_bytes = max(vector_bytes // 2, NARROWEST_VECTOR_BYTES)
     is_scan = any(accumulator.running for sweep in kernel.sweeps for accumulator in sweep.accumulators)
     candidates = [*(() if is_scan else kernel.inner[-1:]), *kernel.outer[::-1][:2]]
     if kernel.scatters:  # lanes must not land on one element
         candidates = [axis for axis in candidates if stride_along(kernel.all_stores[0].offset, axis) == 1]
     choices = [_along(axis, kernel, vector_bytes) for axis in candidates]
-    return min([*choices, Vectorisation(None)], key=lambda choice: _cost(choice, kernel))
+    ranked = sorted([*choices, Vectorisation(None)], key=lambda choice: _cost(choice, kernel))
+    return ranked[variant.second_axis and len(choices) > 1]
 
 
 def operands_of(expr: Expr) -> tuple[Expr, ...]:
@@ -47,8 +72,8 @@ def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Vectorisation:
         for other in kernel.outer[::-1]:
             tiled = tuple(load for load in strided if stride_along(load.detail.coords[0], other) == 1)
             if tiled and 2 * hint(other.extent) >= lanes:
-                return Vectorisation(axis, lanes, other, tiled)
-    return Vectorisation(axis, lanes)
+                return Vectorisation(axis, lanes, 8 * vector_bytes, other, tiled)
+    return Vectorisation(axis, lanes, 8 * vector_bytes)
 
 
 def _is_strided(offset: Size, axis: Axis) -> bool:
