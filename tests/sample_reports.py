@@ -3,7 +3,7 @@
 from compiler.records.history import History
 from compiler.records.report import Report
 
-HOSTILE = '</script><img src=x onerror="window.injected=1"> "q" \'s\' {a|b} x->y \\N \\" =SUM(A1) ñ模型 &amp;'
+HOSTILE = '</script><img src=x onerror="injected=1"> "q" \'s\' {a|b} x->y \\N \\" =SUM(A1) ñ模型 &amp;'
 
 FILE = "/project/model.py"
 SOURCE = """\

@@ -13,6 +13,8 @@ from explorer.analysis.wording import counted, listed, op_label, shortened, size
 
 # A few vectors parked on the stack stay in the first-level cache, and cost nothing that can be measured.
 HARMLESS_CPU_SPILL_BYTES = 2048
+# An ATen op on so little takes about as long as calling it.
+NEGLIGIBLE_BYTES = 16_384
 # A thread of a GPU kernel moves about this much, so a spill of this size doubles the kernel's traffic.
 BYTES_PER_GPU_THREAD = 64
 
@@ -132,18 +134,25 @@ def _refusals(model: Snapshot) -> Iterator[Finding]:
 
 
 def _library_calls(model: Snapshot) -> Iterator[Finding]:
+    def written(row: Row) -> int | None:
+        return model.node_bytes(row["graph"], row.get("node"))
+
     unexpected = [row for row in model["library_calls"] if row.get("expected") is False]
-    for rows in _grouped(unexpected, "op", "file", "line"):
+    for rows in _grouped(unexpected, "reason"):
         latest = [row for row in rows if row["graph"] == rows[-1]["graph"]]
-        row = latest[0]
+        moved = total(map(written, latest))
+        if moved is not None and moved < NEGLIGIBLE_BYTES:
+            continue
+        worst = max(latest, key=lambda row: written(row) or 0)
+        ops = list(dict.fromkeys(op_label(row["op"]) for row in latest))
         yield Finding(
             "library",
-            f"{op_label(row['op'])} is left to ATen: {row['reason']}",
+            f"{listed(ops)} {'is' if len(ops) == 1 else 'are'} left to ATen: {worst['reason']}",
             f"{counted(len(latest), 'call')} that nothing can fuse with",
-            row.get("hint") or "If it is hot, write it with ops that the compiler generates code for.",
-            sum(each.get("bytes") or 0 for each in latest) * _calls(model) / nominal.BYTES_PER_SECOND,
-            **_at(model, row),
-            subject={"graph": row["graph"], "nodes": [row.get("node")]},
+            worst.get("hint") or "If it is hot, write it with ops that the compiler generates code for.",
+            (moved or 0) * _calls(model) / nominal.BYTES_PER_SECOND,
+            **_at(model, worst),
+            subject={"graph": worst["graph"], "nodes": [worst.get("node")]},
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from compiler.records.tables import Row
 from explorer.analysis.snapshot import Snapshot, total
 
-_COMPARISON = re.compile(r" (?:==|!=|<=|>=|<|>|is not|is|in|has) ")
+_COMPARISON = re.compile(r" (?:==|!=|<=|>=|<|>|is not|is|in|has|was) ")
 
 
 @dataclass
@@ -39,9 +39,15 @@ def causes(model: Snapshot) -> list[Cause]:
     for entries in by_recompile.values():
         nearest = entries[min(entries, key=lambda entry: (len(entries[entry]), -entry))]
         culprit = next((row for row in nearest if row["first"]), nearest[0])
-        subject = _COMPARISON.split(culprit["guard"] or "a guard", maxsplit=1)[0]
+        subject = subject_of(culprit)
         found.setdefault((subject, culprit["file"], culprit["line"]), Cause(subject)).rows.append(culprit)
     return list(found.values())
+
+
+def subject_of(failure: Row) -> str:
+    """What a failing guard is about: `x.shape[0]`, of "x.shape[0] == 16"."""
+    guard = failure["guard"] or "a guard"
+    return str(failure.get("subject") or _COMPARISON.split(guard, maxsplit=1)[0].strip("`"))
 
 
 def compile_seconds(model: Snapshot, compilations: list[int]) -> float | None:

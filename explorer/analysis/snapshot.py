@@ -1,6 +1,7 @@
 """One history's tables, read once, with the totals that every analysis needs."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -61,6 +62,18 @@ class Snapshot:
     @property
     def speedup(self) -> float | None:
         return self.figure("speedup") or self.timing("speedup")
+
+    @functools.cached_property
+    def _scheduled(self) -> dict[tuple[int, str | None], Row]:
+        return {(row["graph"], row["node"]): row for row in self["nodes"] if row["stage"] == "scheduled"}
+
+    def node_bytes(self, graph: int, name: str | None) -> int | None:
+        """The size of a scheduled node's result, if its shape is static."""
+        row = self._scheduled.get((graph, name), {})
+        shape, bits = row.get("shape"), re.search(r"\d+", str(row.get("dtype")))
+        if not isinstance(shape, list) or not all(isinstance(size, int) for size in shape):
+            return None
+        return math.prod(shape) * (int(bits.group()) if bits else 8) // 8
 
     @functools.cached_property
     def _sources(self) -> dict[str, Row]:

@@ -1,22 +1,24 @@
 """The nodes of one graph as a tree of groups, so that a picture can show a few dozen boxes of any graph.
 
 A group is a run of consecutive nodes: one call of a module, one kernel, the layers that repeat an earlier one,
-or a slice of a long run. Groups keep program order, so folding them never makes a cycle.
+or a slice of a long run. Groups keep program order, so a picture reads from top to bottom.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from compiler.records.tables import Row
-from explorer.analysis.wording import op_label
+from explorer.analysis.wording import file_label, op_label
 
 # A picture of more boxes than this no longer reads without scrolling far.
 MOST_CHILDREN = 48
 # More inputs than this are saved values or weights, which belong beside their users and not on top.
 MOST_TOP_INPUTS = 8
+MOST_LOOSE_OPS = 12
 
 _WEIGHT_VIEWS = ("t", "permute", "transpose")
 
@@ -31,10 +33,11 @@ class Op:
 
 @dataclass(eq=False)
 class Group:
-    kind: str  # "module", "kernel", "repeat" or "slice"
+    kind: str  # "module", "kernel", "repeat", "aside" or "slice"
     title: str
     children: list["Group | Op"]
     like: str | None = None  # the title of the earlier group that it repeats
+    structure: Any = None  # equal for modules that do the same to tensors of the same shapes
     number: int = 0
     parent: "Group | None" = field(default=None, repr=False)
 
@@ -49,11 +52,16 @@ class Group:
                 yield from child.groups()
 
 
+Unit = Group | Op
+Placed = tuple[list[str], Unit]  # with the path of its module
+Structures = dict[tuple[str, ...], Any]  # by the path of a module
+
+
 def fold(rows: list[Row], title: str, by_kernel: bool = False) -> list[Group]:
     """Every group, by its number. The first is the whole graph."""
     ops = _absorb(rows)
-    units = _launches(ops) if by_kernel else list(ops)
-    root = Group("module", title, _nest(_with_paths(units), depth=0))
+    placed = _with_paths(_launches(ops) if by_kernel else list(ops))
+    root = Group("module", title, _nest(_inputs_beside_users(placed), 0, _structures(ops) if by_kernel else {}))
     while len(root.children) == 1 and isinstance(only := root.children[0], Group) and only.kind == "module":
         root.children = only.children
     groups = list(root.groups())
@@ -76,39 +84,47 @@ def _absorb(rows: list[Row]) -> list[Op]:
             weights[row["node"]] = [position]
         elif label in _WEIGHT_VIEWS and len(inputs) == 1 and inputs[0] in weights:
             weights[row["node"]] = [position, *weights.pop(inputs[0])]
-        elif label == "getitem" and len(inputs) == 1 and inputs[0] in boxes and _has_many_results(boxes[inputs[0]].row):
+        elif (
+            label == "getitem"
+            and len(inputs) == 1
+            and inputs[0] in boxes
+            and _picks_a_result(row, boxes[inputs[0]].row)
+        ):
             boxes[inputs[0]].members.append(position)
         else:
             op = Op(row, [position, *(member for name in inputs for member in weights.pop(name, ()))])
             boxes[row["node"]] = op
             ops.append(op)
-    return _inputs_beside_users(ops) if sum(op.row["op"] == "input" for op in ops) > MOST_TOP_INPUTS else ops
+    return ops
 
 
-def _has_many_results(row: Row) -> bool:
-    shape = row["shape"]
-    return row["op"] != "input" and (not isinstance(shape, list) or any(isinstance(size, list) for size in shape))
+def _picks_a_result(getitem: Row, source: Row) -> bool:
+    """In a captured graph `getitem` also indexes tensors. In the later ones it cannot."""
+    return source["op"] != "input" and (getitem.get("stage") != "captured" or source["shape"] is None)
 
 
-def _inputs_beside_users(ops: list[Op]) -> list[Op]:
-    waiting = {op.row["node"]: op for op in ops if op.row["op"] == "input"}
-    ordered = []
-    for op in ops:
-        if op.row["op"] != "input":
-            for name in op.row["inputs"] or ():
-                if name in waiting:
-                    moved = waiting.pop(name)
-                    ordered.append(Op(moved.row | {"module": op.row["module"]}, moved.members))
-            ordered.append(op)
-    return [*waiting.values(), *ordered]
+def _inputs_beside_users(placed: list[Placed]) -> list[Placed]:
+    waiting = {unit.row["node"]: unit for _, unit in placed if _is_input(unit) and isinstance(unit, Op)}
+    if len(waiting) <= MOST_TOP_INPUTS:
+        return placed
+    ordered: list[Placed] = []
+    for path, unit in placed:
+        if not _is_input(unit):
+            names = (name for op in _ops_of(unit) for name in op.row["inputs"] or ())
+            ordered += [*((path, waiting.pop(name)) for name in names if name in waiting), (path, unit)]
+    return [*(([], unused) for unused in waiting.values()), *ordered]
 
 
-def _launches(ops: list[Op]) -> list[Group | Op]:
+def _is_input(unit: Unit) -> bool:
+    return isinstance(unit, Op) and unit.row["op"] == "input"
+
+
+def _launches(ops: list[Op]) -> list[Unit]:
     """A group for each launch of a kernel, where its last op was. Like kernels share a name, but not a group."""
     keys = [(op.row["kernel"], op.row.get("group")) if op.row["kernel"] else None for op in ops]
     last = {key: position for position, key in enumerate(keys)}
-    members: dict[Any, list[Group | Op]] = {}
-    units: list[Group | Op] = []
+    members: dict[Any, list[Unit]] = {}
+    units: list[Unit] = []
     for position, (op, key) in enumerate(zip(ops, keys)):
         if key is None:
             units.append(op)
@@ -119,29 +135,64 @@ def _launches(ops: list[Op]) -> list[Group | Op]:
     return units
 
 
-def _with_paths(units: list[Group | Op]) -> list[tuple[list[str], Group | Op]]:
-    """A kernel is in the module of its first op. An op of unknown module stays with the one before it."""
+def _with_paths(units: list[Unit]) -> list[Placed]:
+    """A kernel is in the module of its last op. An op of unknown module stays with the one before it."""
     paths: list[list[str]] = []
     for unit in units:
-        row = _ops_of(unit)[0].row
-        if row["module"] is None and row["op"] not in ("input", "output") and paths:
+        row = _ops_of(unit)[-1].row
+        if row["op"] in ("input", "output"):
+            paths.append([])
+        elif row["module"] is None and paths:
             paths.append(paths[-1])
         else:
-            paths.append(row["module"].split(".") if row["module"] and row["op"] != "output" else [])
+            paths.append(row["module"].split(".") if row["module"] else [])
     return list(zip(paths, units))
 
 
-def _nest(placed: list[tuple[list[str], Group | Op]], depth: int) -> list[Group | Op]:
-    children: list[Group | Op] = []
-    for step, same in itertools.groupby(placed, key=lambda item: item[0][depth : depth + 1]):
-        run = list(same)
-        if not step or len(run) == 1:
+def _nest(placed: list[Placed], depth: int, structures: Structures) -> list[Unit]:
+    children: list[Unit] = []
+    for run in _runs(placed, depth):
+        shared = _shared_path(run)
+        if len(shared) <= depth or sum(not _is_input(unit) for _, unit in run) <= 1:
             children += [unit for _, unit in run]
         else:
-            steps = zip(*(path for path, _ in run))
-            shared = [same[0] for same in itertools.takewhile(lambda step: len(set(step)) == 1, steps)]
-            children.append(Group("module", module_title(shared), _nest(run, len(shared))))
-    return _sliced(_with_repeats_folded(children))
+            group = Group("module", module_title(shared), _nest(run, len(shared), structures))
+            group.structure = structures.get(tuple(shared)) or _structure(group.ops())
+            children.append(group)
+    return _sliced(_with_asides_folded(_with_repeats_folded(children)))
+
+
+def _runs(placed: list[Placed], depth: int) -> list[list[Placed]]:
+    """The calls of the modules at one depth. A module goes on after a short visit to one that it shares with others."""
+
+    def step(item: Placed) -> list[str]:
+        return item[0][depth : depth + 1]
+
+    runs: list[list[Placed]] = []
+    for name, same in itertools.groupby(placed, key=step):
+        run = list(same)
+        if name and len(runs) >= 2 and step(runs[-2][0]) == name and _goes_on(runs[-2], runs[-1], run):
+            visit = runs.pop()
+            host = _shared_path([runs[-1][-1], run[0]])
+            runs[-1] += [*((host + path[depth:][-1:], unit) for path, unit in visit), *run]
+        else:
+            runs.append(run)
+    return runs
+
+
+def _goes_on(before: list[Placed], visit: list[Placed], after: list[Placed]) -> bool:
+    """A module that is called anew starts with the same op again, and one in its backward pass is another matter."""
+    first, resumed = (
+        next(op.row for _, unit in run if not _is_input(unit) for op in _ops_of(unit)) for run in (before, after)
+    )
+    is_called_anew = all(first[column] == resumed[column] for column in ("op", "module", "file", "line"))
+    is_same_pass = first.get("backward") == resumed.get("backward")
+    return is_same_pass and not is_called_anew and len(visit) < len(before) + len(after)
+
+
+def _shared_path(placed: list[Placed]) -> list[str]:
+    steps = zip(*(path for path, _ in placed))
+    return [same[0] for same in itertools.takewhile(lambda step: len(set(step)) == 1, steps)]
 
 
 def module_title(path: list[str]) -> str:
@@ -150,9 +201,23 @@ def module_title(path: list[str]) -> str:
     return ".".join(path[named[-1] if named else 0 :])
 
 
-def _with_repeats_folded(children: list[Group | Op]) -> list[Group | Op]:
-    folded: list[Group | Op] = []
-    for _, same in itertools.groupby(children, key=_structure):
+def _structure(ops: Iterable[Op]) -> Any:
+    return [(op.row["op"], op.row["shape"]) for op in ops if op.row["op"] != "input"]
+
+
+def _structures(ops: list[Op]) -> Structures:
+    """Kernels reach across the ends of a layer, so like layers are told by their ops before any is put in a kernel."""
+    inside: dict[tuple[str, ...], list[Op]] = {}
+    for op in ops:
+        path = tuple((op.row["module"] or "").split("."))
+        for length in range(1, len(path) + 1):
+            inside.setdefault(path[:length], []).append(op)
+    return {path: _structure(own) for path, own in inside.items()}
+
+
+def _with_repeats_folded(children: list[Unit]) -> list[Unit]:
+    folded: list[Unit] = []
+    for _, same in itertools.groupby(children, key=lambda child: getattr(child, "structure", None) or child):
         first, *rest = same
         folded.append(first)
         layers = [layer for layer in rest if isinstance(layer, Group)]
@@ -164,20 +229,36 @@ def _with_repeats_folded(children: list[Group | Op]) -> list[Group | Op]:
     return folded
 
 
-def _structure(child: Group | Op) -> Any:
-    """Equal for layers that do the same to tensors of the same shapes."""
-    if isinstance(child, Group) and child.kind == "module":
-        return [(op.row["op"], op.row["shape"]) for op in child.ops() if op.row["op"] != "input"]
-    return child
+def _with_asides_folded(children: list[Unit]) -> list[Unit]:
+    """Between layers, a long run of loose ops is an aside, such as the making of a mask. It is named for its file."""
+    if not any(isinstance(child, Group) and child.kind == "module" for child in children):
+        return children
+    folded: list[Unit] = []
+    for is_loose, same in itertools.groupby(children, key=_is_loose):
+        run = list(same)
+        if is_loose and len(run) > MOST_LOOSE_OPS:
+            ((file, _),) = Counter(op.row["file"] for unit in run for op in _ops_of(unit)).most_common(1)
+            folded.append(Group("aside", file_label(file) if file else _slice_title(run), _sliced(run)))
+        else:
+            folded += run
+    return folded
 
 
-def _sliced(children: list[Group | Op]) -> list[Group | Op]:
+def _is_loose(unit: Unit) -> bool:
+    return isinstance(unit, Op) and unit.row["op"] not in ("input", "output")
+
+
+def _slice_title(run: list[Unit]) -> str:
+    return f"{_ops_of(run[0])[0].row['node']} … {_ops_of(run[-1])[-1].row['node']}"
+
+
+def _sliced(children: list[Unit]) -> list[Unit]:
     while len(children) > MOST_CHILDREN:
         length = math.ceil(len(children) / math.ceil(len(children) / MOST_CHILDREN))
         runs = [children[start : start + length] for start in range(0, len(children), length)]
-        children = [Group("slice", f"{_ops_of(run[0])[0].row['node']} …", run) for run in runs]
+        children = [Group("slice", _slice_title(run), run) for run in runs]
     return children
 
 
-def _ops_of(unit: Group | Op) -> list[Op]:
+def _ops_of(unit: Unit) -> list[Op]:
     return list(unit.ops()) if isinstance(unit, Group) else [unit]

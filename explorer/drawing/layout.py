@@ -13,10 +13,13 @@ from explorer.drawing.picture import Box, Picture
 POINTS_PER_INCH = 72
 
 # What graph.css's fonts need, in points.
-TITLE_CHARACTER = 7.2
+TITLE_CHARACTER = 6.9
 DETAIL_CHARACTER = 6.1
 BOX_PADDING = 26
 FRAME_TITLE_HEIGHT = 10
+
+# An edge from one box to the next in program order pulls this much harder, which gives the picture a spine.
+STRAIGHTENING = 4
 
 # Past this many boxes, trade beauty for time: straight edges, and few rounds of improvement.
 LARGE_PICTURE = 300
@@ -86,7 +89,7 @@ def _skeleton(picture: Picture) -> str:
         'node [shape=box fixedsize=true label=""]',
         "edge [arrowsize=0.5]",
         *inside.get(None, ()),
-        *(f"b{tail} -> b{head}" for tail, head in picture.edges),
+        *(f"b{tail} -> b{head} [weight={STRAIGHTENING if head == tail + 1 else 1}]" for tail, head in picture.edges),
     ]
     return "digraph {\n" + "\n".join(lines) + "\n}"
 

@@ -1,14 +1,13 @@
 """What one picture of a graph holds: boxes, the frames around them, and arrows. It has no positions yet."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from compiler.records.tables import Row
-from explorer.analysis.wording import counted, op_label, printable, shortened
+from explorer.analysis.wording import counted, op_label, printable
 from explorer.drawing.folding import Group, Op, module_title
 
-# Groups are opened, outermost first, while the picture stays within this many boxes.
+# Groups are opened, outermost first and asides last, while the picture stays within this many boxes.
 BOX_BUDGET = 40
 # Layout pays for each rank that an edge crosses: 1,000 nodes of a training graph take over 12 s with every edge,
 # and 0.2 s without these.
@@ -60,13 +59,14 @@ def picture_of(rows: list[Row], scope: Group, unfolded: bool = False) -> Picture
 def _opened(scope: Group) -> set[Group]:
     opened = set()
     boxes = len(scope.children)
-    waiting = deque(scope.children)
+    waiting = [(0, group.number, group) for group in scope.children if isinstance(group, Group)]
     while waiting:
-        group = waiting.popleft()
-        if isinstance(group, Group) and group.like is None and boxes + len(group.children) - 1 <= BOX_BUDGET:
+        waiting.sort(key=lambda entry: (entry[2].kind == "aside", entry[:2]))
+        depth, _, group = waiting.pop(0)
+        if group.like is None and boxes + len(group.children) - 1 <= BOX_BUDGET:
             opened.add(group)
             boxes += len(group.children) - 1
-            waiting += group.children
+            waiting += [(depth + 1, child.number, child) for child in group.children if isinstance(child, Group)]
     return opened
 
 
@@ -76,7 +76,7 @@ def _add_children(picture: Picture, group: Group, opened: set[Group], frame: int
             picture.boxes.append(op_box(child.row, child.members, frame))
         elif child not in opened:
             picture.boxes.append(_folded_box(child, frame))
-        elif child.kind in ("repeat", "slice"):
+        elif child.kind in ("repeat", "aside", "slice"):
             _add_children(picture, child, opened, frame)
         else:
             picture.frames.append(Frame(child.kind, _fitted(child.title), frame, child.number))
@@ -120,11 +120,17 @@ def _connect(picture: Picture, rows: list[Row]) -> None:
                 ports += 1
                 owner[source] = len(picture.boxes)
                 picture.boxes.append(_port(rows[source], source))
-            if source not in owner:
+            if source not in owner or _runs_upwards(picture, owner[source], head):
                 box.far_inputs += 1
             elif owner[source] != head:
                 edges[owner[source], head] = None
     picture.edges = list(edges)
+
+
+def _runs_upwards(picture: Picture, tail: int, head: int) -> bool:
+    """A cheap op is computed in many kernels but drawn in one, so an earlier group can seem to read a later one."""
+    ends = picture.boxes[tail], picture.boxes[head]
+    return tail > head and ends[0].kind != "port" and any(box.opens is not None for box in ends)
 
 
 def _port(row: Row, position: int) -> Box:
@@ -170,4 +176,6 @@ def type_text(row: Row) -> str:
 
 
 def _fitted(text: str) -> str:
-    return shortened(printable(" ".join(text.split())), MOST_CHARACTERS)
+    """Without its middle, if it is long: names of kernels differ at their ends."""
+    text = printable(" ".join(text.split()))
+    return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 9]}…{text[-8:]}"

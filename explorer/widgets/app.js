@@ -164,11 +164,24 @@ class App {
     const enlarge = () => (document.fullscreenElement ? document.exitFullscreen() : this.root.requestFullscreen());
     fill(
       this.bar,
-      h(".tabs", { role: "tablist" }, TABS.map((tab) => this.tabButton(tab))),
-      models.length > 1 && menu("Callable", models.map(({ title }, at) => [at, title]), this.model.position, change),
+      h(
+        ".tabs",
+        { role: "tablist" },
+        TABS.map((tab) => this.tabButton(tab)),
+      ),
+      models.length > 1 &&
+        menu(
+          "Callable",
+          models.map(({ title }, at) => [at, title]),
+          this.model.position,
+          change,
+        ),
       measure("Bench", "Time eager, the compiled code and each kernel", "bench"),
       measure("Check", "Compare each op with eager", "check"),
-      button(icon("M1 4V1H4M8 1H11V4M11 8V11H8M4 11H1V8"), enlarge, { title: "Full screen", "aria-label": "Full screen" }),
+      button(icon("M1 4V1H4M8 1H11V4M11 8V11H8M4 11H1V8"), enlarge, {
+        title: "Full screen",
+        "aria-label": "Full screen",
+      }),
     );
   }
 

@@ -10,7 +10,11 @@ const KEY_STEP = 60;
 export class Canvas {
   constructor() {
     this.scene = svg("g");
-    this.element = h(".canvas", { tabindex: 0, role: "application", "aria-label": "Graph" }, svg("svg", {}, this.scene));
+    this.element = h(
+      ".canvas",
+      { tabindex: 0, role: "application", "aria-label": "Graph" },
+      svg("svg", {}, this.scene),
+    );
     this.view = { x: 0, y: 0, scale: 1 };
     this.size = { width: 1, height: 1, startX: 0 };
     this.element.addEventListener("pointerdown", (event) => this.drag(event));
@@ -84,7 +88,8 @@ export class Canvas {
     if (start.button !== 0) return;
     let last = start;
     const move = (event) => {
-      if (last === start && Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) < DRAG_THRESHOLD) return;
+      if (last === start && Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) < DRAG_THRESHOLD)
+        return;
       this.element.setPointerCapture(event.pointerId);
       this.pan(event.clientX - last.clientX, event.clientY - last.clientY);
       last = event;

@@ -6,8 +6,10 @@ const CONFIG = { displaylogo: false, responsive: true, displayModeBar: false };
 
 /** `onPoint` gets the custom data of a point that is clicked. `otherwise` shows if there is no such figure. */
 export function chart(app, name, otherwise, onPoint) {
-  const holder = h(".chart", { "data-figure": name });
-  draw(app, holder, name, otherwise, onPoint).catch((error) => fill(holder, empty(error.message)));
+  const holder = h(".chart", { "data-figure": name, "aria-busy": "true" });
+  draw(app, holder, name, otherwise, onPoint)
+    .catch((error) => fill(holder, h("p.empty.problem", {}, error.message)).classList.remove("cx-plotted"))
+    .finally(() => holder.removeAttribute("aria-busy"));
   return holder;
 }
 
@@ -31,7 +33,11 @@ async function draw(app, holder, name, otherwise, onPoint) {
     const sizes = new ResizeObserver(() => area.offsetWidth && plotly.relayout(area, { width: holder.clientWidth }));
     themes.observe(root, { attributeFilter: ["data-theme"] });
     sizes.observe(holder);
-    app.cleanups.push(() => themes.disconnect(), () => sizes.disconnect(), () => plotly.purge(area));
+    app.cleanups.push(
+      () => themes.disconnect(),
+      () => sizes.disconnect(),
+      () => plotly.purge(area),
+    );
   } else await host.plot(area, { data: figure.data, layout, config: CONFIG });
   holder.querySelector(".js-plotly-plot")?.on?.("plotly_click", ({ points: [point] }) => onPoint(point.customdata));
 }

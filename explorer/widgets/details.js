@@ -8,14 +8,23 @@ const MOST_LINKS = 6;
 const MOST_REFUSALS = 2;
 
 function card(app, title, subtitle, facts) {
-  const close = button("×", () => app.select(null), { title: "Clear the selection", "aria-label": "Clear the selection" });
+  const close = button("×", () => app.select(null), {
+    title: "Clear the selection",
+    "aria-label": "Clear the selection",
+  });
   const fact = ([name, value]) => h("span.fact", {}, h("span.muted", {}, name), value);
   const isGiven = ([, value]) => (Array.isArray(value) ? value.length : value);
-  return [h("header", {}, h("b", {}, title), h("code.grow", {}, subtitle), close), h("p", {}, facts.filter(isGiven).map(fact))];
+  return [
+    h("header", {}, h("b", {}, title), h("code.grow", {}, subtitle), close),
+    h("p", {}, facts.filter(isGiven).map(fact)),
+  ];
 }
 
 function some(items, draw) {
-  return [...items.slice(0, MOST_LINKS).map(draw), ...(items.length > MOST_LINKS ? [`+${items.length - MOST_LINKS}`] : [])];
+  return [
+    ...items.slice(0, MOST_LINKS).map(draw),
+    ...(items.length > MOST_LINKS ? [`+${items.length - MOST_LINKS}`] : []),
+  ];
 }
 
 function costs(app, nodes) {
@@ -45,7 +54,13 @@ export function nodeDetails(app, node) {
     ["in", node.module && h("code", {}, node.module)],
     ["at", placeLink(app, node)],
     ["reads", some(node.inputs ?? [], link)],
-    ["read by", some(users.map((user) => user.node), link)],
+    [
+      "read by",
+      some(
+        users.map((user) => user.node),
+        link,
+      ),
+    ],
     ["size", known(model.bytes(node)) && size(model.bytes(node))],
     ...costs(app, [node]),
     ["library call", call?.reason],

@@ -61,6 +61,13 @@ export function segments(label, options, current, onchange) {
   return h(".segments", { role: "group", "aria-label": label }, options.map(segment));
 }
 
+/** A sentence of the compiler's, with what it put in backticks as code. */
+export function prose(sentence) {
+  return String(sentence ?? "")
+    .split(/`([^`]+)`/)
+    .map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+}
+
 export function section(title, aside, ...children) {
   return h("section.section", {}, h("header", {}, h("h3", {}, title), aside && h("span.muted", {}, aside)), children);
 }
@@ -89,9 +96,10 @@ export async function load(element, make, waiting = "Waiting for the kernel…")
   const turn = (element.turn = Symbol());
   const slow = setTimeout(() => element.turn === turn && fill(element, h("p.empty.waiting", {}, waiting)), 300);
   const isCurrent = () => element.turn === turn;
+  element.setAttribute("aria-busy", "true");
   const content = await make(isCurrent).catch((error) => h("p.empty.problem", { role: "status" }, error.message));
   clearTimeout(slow);
-  if (isCurrent()) fill(element, content);
+  if (isCurrent()) fill(element, content).removeAttribute("aria-busy");
   return isCurrent();
 }
 

@@ -1,13 +1,13 @@
 // Source, graph, kernel code and time on one screen. A choice in any of them lights up in the others.
 
-import { empty, h } from "./dom.js";
+import { h } from "./dom.js";
 import { graphView } from "./graph.js";
 import { listingView } from "./listing.js";
 import { sourceView } from "./source.js";
 import { timebarView } from "./timebar.js";
 
 export async function exploreView(app) {
-  const orReason = (view) => view(app).catch((error) => h(".pane", {}, empty(error.message)));
+  const orReason = (view) => view(app).catch((error) => h(".pane", {}, h("p.empty.problem", {}, error.message)));
   // The graph hears of a selection first, since it may move to another graph, which the others then follow.
   const graph = await orReason(graphView);
   const source = await orReason(sourceView);

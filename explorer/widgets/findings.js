@@ -1,6 +1,6 @@
 // Every finding of the report, the dearest first, each with the way to the view that shows why.
 
-import { button, empty, h } from "./dom.js";
+import { button, empty, h, prose } from "./dom.js";
 import { snippet } from "./highlight.js";
 
 const TAB_OF = { recompile: "Recompiles", break: "Breaks", uncompiled: "Breaks", fusion: "Fusions", spill: "Kernels" };
@@ -8,7 +8,11 @@ const TAB_OF = { recompile: "Recompiles", break: "Breaks", uncompiled: "Breaks",
 export function findingsView(app) {
   const { findings, models } = app.overview;
   if (!findings.length) return empty("Clean: no graph break, no recompile, nothing uncompiled and no spill.");
-  return h(".page", {}, findings.map((finding) => card(app, finding, models.length > 1)));
+  return h(
+    ".page",
+    {},
+    findings.map((finding) => card(app, finding, models.length > 1)),
+  );
 }
 
 function card(app, finding, namesModel) {
@@ -20,12 +24,19 @@ function card(app, finding, namesModel) {
   return h(
     "article.card.finding",
     {},
-    h("header", {}, h("span.tag.alarming", {}, finding.kind), h("b.grow", {}, finding.title), h("em", {}, finding.cost)),
-    finding.place && h("p", {}, h("button.link.place", { type: "button", onclick: jump }, finding.place), snippet(finding.code)),
+    h(
+      "header",
+      {},
+      h("span.tag.alarming", {}, finding.kind),
+      h("b.grow", {}, prose(finding.title)),
+      h("em", {}, finding.cost),
+    ),
+    finding.place &&
+      h("p", {}, h("button.link.place", { type: "button", onclick: jump }, finding.place), snippet(finding.code)),
     h(
       "footer",
       {},
-      h("span.grow", {}, finding.advice),
+      h("span.grow", {}, prose(finding.advice)),
       namesModel && h("span.muted", {}, finding.model),
       button(`Show in ${tab}`, () => go(app, finding, tab)),
     ),

@@ -13,11 +13,20 @@ function scaled(value, units) {
 }
 
 export function duration(seconds) {
-  return scaled(seconds, [["s", 1], ["ms", 1e-3], ["µs", 1e-6]]);
+  return scaled(seconds, [
+    ["s", 1],
+    ["ms", 1e-3],
+    ["µs", 1e-6],
+  ]);
 }
 
 export function size(bytes) {
-  return scaled(bytes, [["GB", 1e9], ["MB", 1e6], ["kB", 1e3], ["B", 1]]);
+  return scaled(bytes, [
+    ["GB", 1e9],
+    ["MB", 1e6],
+    ["kB", 1e3],
+    ["B", 1],
+  ]);
 }
 
 export function percent(share) {
@@ -32,7 +41,10 @@ export function counted(count, noun) {
 export function text(value) {
   if (!known(value)) return UNKNOWN;
   if (Array.isArray(value)) return `[${value.map(text).join(", ")}]`;
-  if (typeof value === "object") return Object.entries(value).map(([key, item]) => `${key}=${text(item)}`).join(", ");
+  if (typeof value === "object")
+    return Object.entries(value)
+      .map(([key, item]) => `${key}=${text(item)}`)
+      .join(", ");
   return String(value);
 }
 

@@ -38,9 +38,18 @@ function question(app, graph, answer) {
   const nodes = model.nodesOf(graph, "scheduled").filter((node) => node.op !== "input" && node.op !== "output");
   const list = `cx-nodes-${Math.random().toString(36).slice(2)}`;
   const describe = (node) => [node.module, node.file && model.place(node.file, node.line)].filter(Boolean).join(", ");
-  const options = h("datalist", { id: list }, nodes.map((node) => h("option", { value: node.node }, describe(node))));
+  const options = h(
+    "datalist",
+    { id: list },
+    nodes.map((node) => h("option", { value: node.node }, describe(node))),
+  );
   const [first, second] = ["First node", "Second node"].map((label) =>
-    h("input.search", { list, placeholder: label.toLowerCase(), "aria-label": label, disabled: Boolean(app.whyNotLive) }),
+    h("input.search", {
+      list,
+      placeholder: label.toLowerCase(),
+      "aria-label": label,
+      disabled: Boolean(app.whyNotLive),
+    }),
   );
   app.onSelect((selection) => {
     const chosen = selection.nodes.size ? nodes.filter((node) => selection.nodes.has(node)) : [];
@@ -58,7 +67,9 @@ function question(app, graph, answer) {
     {},
     [first, "and", second, options],
     app.liveButton("Why not fused?", "Ask the scheduler about these two nodes", answer, ask),
-    app.liveButton("What if fused?", "Force them into one kernel, and time it", answer, () => whatIf(app, answer, graph, { fuse: pair() })),
+    app.liveButton("What if fused?", "Force them into one kernel, and time it", answer, () =>
+      whatIf(app, answer, graph, { fuse: pair() }),
+    ),
     app.whyNotLive && h("span.muted", {}, app.whyNotLive),
   );
 }
@@ -67,16 +78,36 @@ async function whatIf(app, answer, graph, change) {
   const { kernels, seconds, seconds_before: before } = await app.act("what_if", { ...change, graph });
   const isNew = (kernel) => !app.model.kernel(graph, kernel.name);
   const changed = kernels.some(isNew) ? kernels.filter(isNew) : kernels;
-  const verdict = known(seconds) && known(before) && h(seconds < before ? "span.tag.good" : "span.tag.alarming", {}, `${(before / seconds).toFixed(2)}× as fast`);
-  const code = ({ source }) => h(".code", {}, h(".lines", {}, tokenLines(source, languageOf(source)).map((tokens, at) => codeLine(at + 1, tokens))));
+  const verdict =
+    known(seconds) &&
+    known(before) &&
+    h(seconds < before ? "span.tag.good" : "span.tag.alarming", {}, `${(before / seconds).toFixed(2)}× as fast`);
+  const code = ({ source }) =>
+    h(
+      ".code",
+      {},
+      h(
+        ".lines",
+        {},
+        tokenLines(source, languageOf(source)).map((tokens, at) => codeLine(at + 1, tokens)),
+      ),
+    );
   const listing = (kernel) =>
-    disclosure([h("b", {}, kernel.name), h("span.muted", {}, (kernel.ops ?? []).map(opLabel).join(", "))], () => code(kernel), changed.length <= 2);
+    disclosure(
+      [h("b", {}, kernel.name), h("span.muted", {}, (kernel.ops ?? []).map(opLabel).join(", "))],
+      () => code(kernel),
+      changed.length <= 2,
+    );
   return [
     h(
       "p.verdict",
       {},
       verdict,
-      h("span.grow", {}, `The graph would take ${duration(seconds)}, against ${duration(before)} now. Your compiled code is unchanged.`),
+      h(
+        "span.grow",
+        {},
+        `The graph would take ${duration(seconds)}, against ${duration(before)} now. Your compiled code is unchanged.`,
+      ),
       button("×", () => fill(answer), { "aria-label": "Close" }),
     ),
     changed.filter((kernel) => kernel.source).map(listing),
@@ -86,7 +117,8 @@ async function whatIf(app, answer, graph, change) {
 function decisions(app, rows, figure, action) {
   const { model } = app;
   const ends = (row) => [model.node(row.graph, row.producer), model.node(row.graph, row.consumer)];
-  const pair = (_, row) => h("span.pair", {}, nodeLink(app, row.graph, row.producer), "→", nodeLink(app, row.graph, row.consumer));
+  const pair = (_, row) =>
+    h("span.pair", {}, nodeLink(app, row.graph, row.producer), "→", nodeLink(app, row.graph, row.consumer));
   const columns = [
     column("nodes", "producer", { show: pair }),
     column("reason", "reason"),
@@ -109,7 +141,9 @@ function isChosen(ends, { nodes, focus }) {
 
 function refusals(app, rows, answer) {
   const isAvoidable = (same) => same.some((row) => row.hint);
-  const rules = [...groupBy(rows, (row) => row.rule)].sort(([, a], [, b]) => isAvoidable(b) - isAvoidable(a) || b.length - a.length);
+  const rules = [...groupBy(rows, (row) => row.rule)].sort(
+    ([, a], [, b]) => isAvoidable(b) - isAvoidable(a) || b.length - a.length,
+  );
   const force = (row) =>
     app.liveButton("Force", "Fuse them if that is legal, and time it", answer, () =>
       whatIf(app, answer, row.graph, { fuse: [row.producer, row.consumer] }),
@@ -121,7 +155,11 @@ function refusals(app, rows, answer) {
       h("span.grow.clipped", {}, same.find((row) => row.hint)?.hint ?? same[0].reason),
       h("span.muted", {}, counted(same.length, "pair"), known(lost) && `, ${size(lost)}`),
     ];
-    return disclosure(summary, () => decisions(app, same, column("bytes lost", "bytes_lost"), force), isAvoidable(same) || rules.length === 1);
+    return disclosure(
+      summary,
+      () => decisions(app, same, column("bytes lost", "bytes_lost"), force),
+      isAvoidable(same) || rules.length === 1,
+    );
   });
 }
 

@@ -8,8 +8,16 @@ import { graphMenu } from "./links.js";
 import { drawScene, sceneFile } from "./scene.js";
 
 const STAGE_NAMES = { aten: "ATen" };
-const GROUPINGS = [["kernel", "by kernel"], ["module", "by module"], ["none", "unfolded"]];
-const COLOURINGS = [["kernel", "colour: kernel"], ["seconds", "colour: time"], ["bytes", "colour: bytes"]];
+const GROUPINGS = [
+  ["kernel", "by kernel"],
+  ["module", "by module"],
+  ["none", "unfolded"],
+];
+const COLOURINGS = [
+  ["kernel", "colour: kernel"],
+  ["seconds", "colour: time"],
+  ["bytes", "colour: bytes"],
+];
 
 export async function graphView(app) {
   const view = new GraphView(app);
@@ -40,7 +48,16 @@ class GraphView {
       oninput: () => this.search(0),
       onkeydown: (event) => event.key === "Enter" && this.search(event.shiftKey ? -1 : 1),
     });
-    const stage = h(".stage", {}, this.canvas.element, this.message, this.trail, this.tools(), this.legend, this.details);
+    const stage = h(
+      ".stage",
+      {},
+      this.canvas.element,
+      this.message,
+      this.trail,
+      this.tools(),
+      this.legend,
+      this.details,
+    );
     this.pane = h(".pane.graph", {}, this.header, stage);
   }
 
@@ -51,7 +68,8 @@ class GraphView {
   tools() {
     const { canvas, picture } = this;
     const tool = (label, title, action) => button(label, action, { title, "aria-label": title });
-    const save = (suffix, type, make) => () => this.scene && download(`${this.model.title}-${picture.stage}.${suffix}`, make(), type);
+    const save = (suffix, type, make) => () =>
+      this.scene && download(`${this.model.title}-${picture.stage}.${suffix}`, make(), type);
     const image = () => sceneFile(this.scene.element, this.drawing, getComputedStyle(canvas.element).backgroundColor);
     return h(
       ".tools",
@@ -60,7 +78,11 @@ class GraphView {
       tool("−", "Zoom out", () => canvas.zoom(-1)),
       tool("Fit", "Fit the graph", () => canvas.fit()),
       tool("SVG", "Download SVG", save("svg", "image/svg+xml", image)),
-      tool("DOT", "Download DOT", save("dot", "text/vnd.graphviz", () => this.drawing.dot)),
+      tool(
+        "DOT",
+        "Download DOT",
+        save("dot", "text/vnd.graphviz", () => this.drawing.dot),
+      ),
     );
   }
 
@@ -78,7 +100,13 @@ class GraphView {
     fill(
       this.header,
       graphMenu(app, () => change({}).then(() => app.select(null))),
-      stages.length > 1 && segments("Stage", stages.map((each) => [each, STAGE_NAMES[each] ?? each]), picture.stage, toStage),
+      stages.length > 1 &&
+        segments(
+          "Stage",
+          stages.map((each) => [each, STAGE_NAMES[each] ?? each]),
+          picture.stage,
+          toStage,
+        ),
       menu("Grouping", GROUPINGS.slice(hasKernels ? 0 : 1), picture.grouping, (grouping) => change({ grouping })),
       menu("Colour", COLOURINGS, app.state.colouring, recolour),
       h(".searching", {}, this.searchBox, this.found),
@@ -101,7 +129,8 @@ class GraphView {
       const drawing = await this.model.part("drawing", graph, stage, grouping, scope);
       if (isCurrent()) this.show(drawing, nodes);
     });
-    if (!this.scene && scope !== 0) fill(this.trail, h("button.link", { onclick: () => this.go({ scope: 0 }) }, "Back to the top"));
+    if (!this.scene && scope !== 0)
+      fill(this.trail, h("button.link", { onclick: () => this.go({ scope: 0 }) }, "Back to the top"));
   }
 
   show(drawing, nodes) {
@@ -129,7 +158,9 @@ class GraphView {
     const { model } = this;
     const { colouring = "kernel" } = this.app.state;
     const figureOf = (box) => total(box.nodes.filter((node) => !node.parameter).map((node) => model[colouring](node)));
-    const figures = this.scene.boxes.map((box) => (colouring === "kernel" || box.kind === "port" ? null : figureOf(box)));
+    const figures = this.scene.boxes.map((box) =>
+      colouring === "kernel" || box.kind === "port" ? null : figureOf(box),
+    );
     const most = figures.reduce((a, b) => Math.max(a, b ?? 0), 0);
     const tint = ({ element, label, kind, nodes }) => {
       const node = kind === "kernel" ? nodes.find((each) => each.kernel) : kind === "op" && nodes[0];
@@ -145,14 +176,19 @@ class GraphView {
       element.style.setProperty("--heat", Math.sqrt(figures[index] / most) || 0);
     });
     const scale = most > 0 && ["0", h("i.heat-scale"), (colouring === "bytes" ? size : duration)(most)];
-    fill(this.legend, colouring !== "kernel" && (scale || (colouring === "bytes" ? "Sizes are unknown" : "Times are unknown: press Bench")));
+    fill(
+      this.legend,
+      colouring !== "kernel" &&
+        (scale || (colouring === "bytes" ? "Sizes are unknown" : "Times are unknown: press Bench")),
+    );
   }
 
   /** Light what is selected. Choices made elsewhere may need another graph, or another part of this one. */
   async follow(selection, source) {
     const { focus, nodes } = selection;
     const isElsewhere = source !== this.pane;
-    const isOnView = () => this.scene?.boxes.some((box) => box.kind !== "port" && box.nodes.some((node) => nodes.has(node)));
+    const isOnView = () =>
+      this.scene?.boxes.some((box) => box.kind !== "port" && box.nodes.some((node) => nodes.has(node)));
     if (focus.reveal) {
       focus.reveal = false;
       await this.descendTo(focus.node);
@@ -181,13 +217,27 @@ class GraphView {
     const { app, scene } = this;
     const open = () => this.go({ scope: focus.group.opens });
     const isGroupOnView = scene && [...scene.boxes, ...scene.frames].includes(focus.group);
-    fill(this.details, focus.node ? nodeDetails(app, focus.node) : isGroupOnView && groupDetails(app, focus.group, open));
+    fill(
+      this.details,
+      focus.node ? nodeDetails(app, focus.node) : isGroupOnView && groupDetails(app, focus.group, open),
+    );
     if (!scene) return;
-    const lit = new Set(scene.boxes.filter((box) => light(box.element, box.nodes.some((node) => nodes.has(node)))));
+    const lit = new Set(
+      scene.boxes.filter((box) =>
+        light(
+          box.element,
+          box.nodes.some((node) => nodes.has(node)),
+        ),
+      ),
+    );
     for (const frame of scene.frames) {
-      light(frame.element, frame === focus.group || (frame.kind === "kernel" && frame.nodes.some((node) => nodes.has(node))));
+      light(
+        frame.element,
+        frame === focus.group || (frame.kind === "kernel" && frame.nodes.some((node) => nodes.has(node))),
+      );
     }
-    for (const edge of scene.edges) light(edge.element, lit.has(scene.boxes[edge.from]) || lit.has(scene.boxes[edge.to]));
+    for (const edge of scene.edges)
+      light(edge.element, lit.has(scene.boxes[edge.from]) || lit.has(scene.boxes[edge.to]));
     const first = [...lit].find((box) => box.nodes.includes(focus.node)) ?? [...lit][0];
     if (reveal && first) this.canvas.reveal(first.at, this.details.offsetHeight);
   }
@@ -195,7 +245,8 @@ class GraphView {
   /** Go to the first node that matches the search box, or `step` matches on. */
   search(step) {
     const query = this.searchBox.value.trim().toLowerCase();
-    const has = (node) => [node.node, node.op, node.module, node.kernel].some((word) => word?.toLowerCase().includes(query));
+    const has = (node) =>
+      [node.node, node.op, node.module, node.kernel].some((word) => word?.toLowerCase().includes(query));
     const isExact = (node) => node.node?.toLowerCase() === query;
     const matching = query ? this.nodes.filter(has) : [];
     const matches = matching.toSorted((a, b) => isExact(b) - isExact(a) || Boolean(a.parameter) - Boolean(b.parameter));

@@ -14,7 +14,12 @@ export async function guardsView(app) {
   if (!compilations.size) return empty("No guard was recorded.");
   const list = h(".page.flush");
   let current = [...compilations.keys()].at(-1);
-  const filter = h("input.search", { type: "search", placeholder: "Filter guards", "aria-label": "Filter guards", oninput: draw });
+  const filter = h("input.search", {
+    type: "search",
+    placeholder: "Filter guards",
+    "aria-label": "Filter guards",
+    oninput: draw,
+  });
   const options = [...compilations].map(([id, rows]) => [id, `Compilation ${id}: ${counted(rows.length, "guard")}`]);
   const choose = (id) => {
     current = id;
@@ -26,8 +31,14 @@ export async function guardsView(app) {
     const rows = compilations.get(current).filter((row) => `${row.guard} ${row.source}`.toLowerCase().includes(query));
     const part = (title, own) => own.length > 0 && section(title, counted(own.length, "guard"), sources(app, own));
     const parts = [
-      part("Your inputs and code", rows.filter((row) => row.user !== false)),
-      part("Libraries and global state", rows.filter((row) => row.user === false)),
+      part(
+        "Your inputs and code",
+        rows.filter((row) => row.user !== false),
+      ),
+      part(
+        "Libraries and global state",
+        rows.filter((row) => row.user === false),
+      ),
     ];
     fill(list, rows.length ? parts : empty("No guard matches."));
   }
@@ -45,10 +56,17 @@ function sources(app, rows) {
   const isLit = (row, selection) => selection.lines.has(lineKey(row.file, row.line));
   const group = ([source, own]) =>
     disclosure(
-      [h("b", {}, h("code", {}, source)), h("code.grow.clipped.muted", {}, own[0].guard), h("span.muted", {}, counted(own.length, "guard"))],
+      [
+        h("b", {}, h("code", {}, source)),
+        h("code.grow.clipped.muted", {}, own[0].guard),
+        h("span.muted", {}, counted(own.length, "guard")),
+      ],
       () => table(app, own, columns, { isLit }),
       rows.length <= OPEN_UP_TO,
     );
   const left = groups.length - MOST_SOURCES;
-  return [groups.slice(0, MOST_SOURCES).map(group), left > 0 && empty(`${counted(left, "more source")}: use the filter.`)];
+  return [
+    groups.slice(0, MOST_SOURCES).map(group),
+    left > 0 && empty(`${counted(left, "more source")}: use the filter.`),
+  ];
 }

@@ -24,7 +24,9 @@ const GRAMMARS = {
     string: STRING,
     keyword:
       String.raw`#\w+|` +
-      words("auto bool break case char const constexpr continue double else extern false float for if inline int long") +
+      words(
+        "auto bool break case char const constexpr continue double else extern false float for if inline int long",
+      ) +
       "|" +
       words("namespace return static struct template true typename unsigned using void while u?int\\d+_t __restrict_*"),
     number: NUMBER,
@@ -56,7 +58,10 @@ export function tokenLines(source, language) {
   let end = 0;
   for (const match of colourable ? text.matchAll(new RegExp(rules.join("|"), "gm")) : []) {
     add(text.slice(end, match.index));
-    add(match[0], Object.keys(match.groups).find((kind) => match.groups[kind] !== undefined));
+    add(
+      match[0],
+      Object.keys(match.groups).find((kind) => match.groups[kind] !== undefined),
+    );
     end = match.index + match[0].length;
   }
   add(text.slice(end));

@@ -10,7 +10,10 @@ import { column, table } from "./table.js";
 
 const RESOURCES = [
   column("registers", "registers", { numeric: true }),
-  column("spills", "spill_bytes", { numeric: true, show: (bytes) => h(bytes ? "span.tag.alarming" : "span", {}, size(bytes)) }),
+  column("spills", "spill_bytes", {
+    numeric: true,
+    show: (bytes) => h(bytes ? "span.tag.alarming" : "span", {}, size(bytes)),
+  }),
   column("shared", "shared_bytes", { numeric: true, show: size }),
   column("occupancy", "occupancy", {
     numeric: true,
@@ -27,7 +30,8 @@ export async function kernelsView(app) {
     ".page",
     {},
     kernels.length ? [kernelTable(app, kernels), tuning(app), listingView(app)] : empty("No generated kernel."),
-    kernels.length > 0 && section("Roofline", "against this machine's measured limits", chart(app, "roofline", untimed, onPoint)),
+    kernels.length > 0 &&
+      section("Roofline", "against this machine's measured limits", chart(app, "roofline", untimed, onPoint)),
     model.libraryCalls.length > 0 && section("Library calls", "ops that were not generated", libraryTable(app)),
   );
 }
@@ -35,7 +39,13 @@ export async function kernelsView(app) {
 function kernelTable(app, kernels) {
   const { model } = app;
   const varies = (name) => new Set(kernels.map((kernel) => kernel[name])).size > 1;
-  const overLaunches = (title, name, show) => ({ title, value: (kernel) => launched(kernel, name), show, numeric: true, bar: true });
+  const overLaunches = (title, name, show) => ({
+    title,
+    value: (kernel) => launched(kernel, name),
+    show,
+    numeric: true,
+    bar: true,
+  });
   const ops = (names) => h("span.clipped.ops", { title: names.join(", ") }, names.map(opLabel).join(" · "));
   const columns = [
     column("kernel", "name", { show: (name, kernel) => kernelChip(app, kernel.graph, name) }),
@@ -68,10 +78,17 @@ function tuning(app) {
       ["vector bits", kernel?.vector_bits],
     ].filter(([, value]) => value);
     const sweep = Array.isArray(kernel?.sweep) ? kernel.sweep : [];
-    const settings = Object.keys(sweep[0] ?? {}).filter((name) => ["launch", "num_warps", "block", "num_stages"].includes(name));
+    const settings = Object.keys(sweep[0] ?? {}).filter((name) =>
+      ["launch", "num_warps", "block", "num_stages"].includes(name),
+    );
     fill(
       element,
-      facts.length > 0 && h("p", {}, facts.map(([name, value]) => h("span.fact", {}, h("span.muted", {}, name), h("code", {}, text(value))))),
+      facts.length > 0 &&
+        h(
+          "p",
+          {},
+          facts.map(([name, value]) => h("span.fact", {}, h("span.muted", {}, name), h("code", {}, text(value)))),
+        ),
       sweep.length > 0 && table(app, sweep, [...settings.map((name) => column(name, name)), ...RESOURCES]),
     );
   });
@@ -82,12 +99,16 @@ function libraryTable(app) {
   const groups = [...groupBy(app.model.libraryCalls, (call) => `${call.graph} ${call.op} ${call.reason}`).values()];
   const rows = groups.map((calls) => ({ ...calls[0], calls, seconds: total(calls.map((call) => call.seconds)) }));
   const first = (_, row) => [row.node && nodeLink(app, row.graph, row.node), " ", placeLink(app, row)];
-  return table(app, rows, [
-    column("op", "op", { show: (op) => h("b", { title: op }, opLabel(op)) }),
-    app.model.graphs.length > 1 && column("graph", "graph", { numeric: true }),
-    column("reason", "reason"),
-    column("first at", "line", { show: first, always: true }),
-    { title: "calls", value: (row) => row.calls.length, show: (count) => counted(count, "call"), numeric: true },
-    column("time", "seconds", { show: duration, numeric: true, bar: true }),
-  ].filter(Boolean));
+  return table(
+    app,
+    rows,
+    [
+      column("op", "op", { show: (op) => h("b", { title: op }, opLabel(op)) }),
+      app.model.graphs.length > 1 && column("graph", "graph", { numeric: true }),
+      column("reason", "reason"),
+      column("first at", "line", { show: first, always: true }),
+      { title: "calls", value: (row) => row.calls.length, show: (count) => counted(count, "call"), numeric: true },
+      column("time", "seconds", { show: duration, numeric: true, bar: true }),
+    ].filter(Boolean),
+  );
 }

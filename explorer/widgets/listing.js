@@ -22,7 +22,8 @@ export function listingView(app, candidates = () => app.model.kernels) {
     const current = (shown = { kernel, lines: [] });
     const choose = (chosen) => app.select(model.selectKernel(chosen), pane);
     const switchTo = (chosen) => show(kernel, (app.state.listing = chosen)).then(() => highlight(app.selection));
-    const save = () => current.text && download(`${kernel.name}.${suffix(form, current.text)}`, current.text, "text/plain");
+    const save = () =>
+      current.text && download(`${kernel.name}.${suffix(form, current.text)}`, current.text, "text/plain");
     const options = [...new Set([...candidates(), kernel])].map((each) => [each, title(model, each)]);
     pane.style.setProperty("--hue", model.hues.get(kernel.name));
     fill(
@@ -30,21 +31,34 @@ export function listingView(app, candidates = () => app.model.kernels) {
       h("h3", {}, h("i.swatch"), "Kernel"),
       menu("Kernel", options, kernel, choose),
       h("span.muted.grow", {}, facts(kernel)),
-      forms.length > 1 && segments("Form", forms.map((each) => [each, each]), form, switchTo),
-      button(icon("M6 1V8M3 5L6 8L9 5M1 11H11"), save, { title: "Download this code", "aria-label": "Download this code" }),
+      forms.length > 1 &&
+        segments(
+          "Form",
+          forms.map((each) => [each, each]),
+          form,
+          switchTo,
+        ),
+      button(icon("M6 1V8M3 5L6 8L9 5M1 11H11"), save, {
+        title: "Download this code",
+        "aria-label": "Download this code",
+      }),
     );
     await load(code, async () => {
       if (!form) return empty("This kernel's code is unknown.");
       current.text = await textOf(app, kernel, form);
       current.lines = linkedLines(app, pane, kernel, current.text, form);
-      return codeBlock(current.lines.map(({ element }) => element), current.text);
+      return codeBlock(
+        current.lines.map(({ element }) => element),
+        current.text,
+      );
     });
     code.scrollTop = 0;
   }
 
   function highlight({ lines, focus }) {
     // When the whole kernel is chosen, lighting every line of it would say nothing.
-    const isNarrow = focus.node || focus.kernel !== shown.kernel || shown.lines.some(({ key }) => key && !lines.has(key));
+    const isNarrow =
+      focus.node || focus.kernel !== shown.kernel || shown.lines.some(({ key }) => key && !lines.has(key));
     const lit = shown.lines.filter(({ element, key }) => light(element, isNarrow && lines.has(key)));
     return lit[0]?.element;
   }
@@ -59,7 +73,10 @@ export function listingView(app, candidates = () => app.model.kernels) {
     if (source !== pane) scrollTo(code, first);
   });
   fill(header, h("h3", {}, "Kernel"));
-  fill(code, empty(model.counts.kernels && !model.kernels.length ? "The kernels need a kernel." : "No generated kernel."));
+  fill(
+    code,
+    empty(model.counts.kernels && !model.kernels.length ? "The kernels need a kernel." : "No generated kernel."),
+  );
   return pane;
 }
 
@@ -109,7 +126,10 @@ function linkedLines(app, pane, kernel, text, form) {
   let place;
   const lines = tokenLines(text, form === "source" ? languageOf(text) : "assembly").slice(0, MOST_LINES);
   return lines.map((tokens, index) => {
-    const comments = tokens.filter(([, kind]) => kind === "comment").map(([comment]) => comment).join(" ");
+    const comments = tokens
+      .filter(([, kind]) => kind === "comment")
+      .map(([comment]) => comment)
+      .join(" ");
     const named = [...comments.matchAll(PLACE)].find(([, name]) => files.has(name));
     const isTrailing = named && tokens.some(([piece, kind]) => kind !== "comment" && piece.trim()) && form === "source";
     const own = named ? [files.get(named[1]), Number(named[2])] : undefined;
@@ -118,7 +138,8 @@ function linkedLines(app, pane, kernel, text, form) {
     if (isTrailing) place = undefined;
     const select = () => {
       const selection = model.selectLine(...linked, kernel.graph);
-      if (getSelection().isCollapsed) app.select({ ...selection, focus: { ...selection.focus, inListing: true } }, pane);
+      if (getSelection().isCollapsed)
+        app.select({ ...selection, focus: { ...selection.focus, inListing: true } }, pane);
     };
     const element = codeLine(index + 1, tokens, { "data-linked": Boolean(linked), onclick: linked && select });
     return { element, key: linked && lineKey(...linked) };

@@ -13,12 +13,17 @@ export async function memoryView(app) {
     const kernel = model.kernel(graph, label);
     app.open("Explore", kernel ? model.selectKernel(kernel) : model.selectNamed(graph, [label]));
   };
-  const bytes = (recomputed) => size(total(saved.filter((row) => Boolean(row.recomputed) === recomputed).map((row) => row.bytes ?? null)) ?? 0);
+  const bytes = (recomputed) =>
+    size(total(saved.filter((row) => Boolean(row.recomputed) === recomputed).map((row) => row.bytes ?? null)) ?? 0);
   const none = model.engine === "native" ? "None." : "Unknown.";
   return h(
     ".page",
     {},
-    section("Memory over time", "the graph's own buffers", chart(app, "memory", "Unknown: no memory plan was recorded.", onPoint)),
+    section(
+      "Memory over time",
+      "the graph's own buffers",
+      chart(app, "memory", "Unknown: no memory plan was recorded.", onPoint),
+    ),
     section(
       "For the backward pass",
       saved.length > 0 && `${bytes(false)} saved, ${bytes(true)} recomputed`,
@@ -33,7 +38,9 @@ function savedTable(app, rows) {
   const nodeOf = (row) => model.node(row.graph, row.node);
   const columns = [
     column("value", "node", { show: (name, row) => nodeLink(app, row.graph, name) }),
-    column("is", "recomputed", { show: (recomputed) => h(recomputed ? "span.tag.good" : "span.tag", {}, recomputed ? "recomputed" : "saved") }),
+    column("is", "recomputed", {
+      show: (recomputed) => h(recomputed ? "span.tag.good" : "span.tag", {}, recomputed ? "recomputed" : "saved"),
+    }),
     column("reason", "reason"),
     column("line", "line", { show: (_, row) => placeLink(app, row.file ? row : (nodeOf(row) ?? {})), always: true }),
     column("bytes", "bytes", { show: size, numeric: true, bar: true }),
@@ -52,7 +59,9 @@ function paddingTable(app, rows) {
     column("graph", "graph"),
     column("shape", "shape"),
     column("padded to", "padded_shape"),
-    column("decision", "padded", { show: (padded) => h(padded ? "span.tag.good" : "span.tag", {}, padded ? "padded" : "left") }),
+    column("decision", "padded", {
+      show: (padded) => h(padded ? "span.tag.good" : "span.tag", {}, padded ? "padded" : "left"),
+    }),
     column("time", "seconds", { show: duration, numeric: true }),
     column("time padded", "padded_seconds", { show: duration, numeric: true }),
     column("from the cache", "cached", { show: (cached) => (cached ? "yes" : "no") }),

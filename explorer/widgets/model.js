@@ -53,13 +53,23 @@ class Model {
     this.rootOf = (node) => `${forward.get(node.graph)} ${node.origin ?? node.node}`;
     this.byStage = groupBy(this.nodes, (node) => `${node.graph} ${node.stage}`);
     this.byRoot = groupBy(this.nodes, this.rootOf);
-    this.byLine = groupBy(this.nodes.filter((node) => node.file), (node) => lineKey(node.file, node.line));
-    this.byKernel = groupBy(this.nodes.filter((node) => node.kernel), (node) => kernelKey(node.graph, node.kernel));
+    this.byLine = groupBy(
+      this.nodes.filter((node) => node.file),
+      (node) => lineKey(node.file, node.line),
+    );
+    this.byKernel = groupBy(
+      this.nodes.filter((node) => node.kernel),
+      (node) => kernelKey(node.graph, node.kernel),
+    );
     // Later stages overwrite earlier ones: decisions name the nodes that the scheduler saw.
-    const inPipelineOrder = [...this.stages].flatMap(([graph, stages]) => stages.flatMap((s) => this.nodesOf(graph, s)));
+    const inPipelineOrder = [...this.stages].flatMap(([graph, stages]) =>
+      stages.flatMap((s) => this.nodesOf(graph, s)),
+    );
     this.byName = new Map(inPipelineOrder.map((node) => [`${node.graph} ${node.node}`, node]));
     this.targetsOf = groupBy(this.kernels, (kernel) => kernelKey(kernel.graph, kernel.name));
-    const names = [...new Set([...this.kernels.map((kernel) => kernel.name), ...this.nodes.map((node) => node.kernel)])];
+    const names = [
+      ...new Set([...this.kernels.map((kernel) => kernel.name), ...this.nodes.map((node) => node.kernel)]),
+    ];
     this.hues = new Map(names.filter(Boolean).map((name, index) => [name, KERNEL_HUES[index % KERNEL_HUES.length]]));
     this.callOf = new Map(this.libraryCalls.map((call) => [this.node(call.graph, call.node), call]));
   }
@@ -91,7 +101,9 @@ class Model {
 
   /** What the same captured op is at other stages. */
   relatives(node) {
-    return this.byRoot.get(this.rootOf(node)).filter((other) => other.graph !== node.graph || other.stage !== node.stage);
+    return this.byRoot
+      .get(this.rootOf(node))
+      .filter((other) => other.graph !== node.graph || other.stage !== node.stage);
   }
 
   /** The nodes that run `node`: itself, or what the scheduler made of it. */

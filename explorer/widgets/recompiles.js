@@ -1,7 +1,7 @@
 // The calls over time, what made each recompile, and whether a fix would have avoided it.
 
 import { chart } from "./chart.js";
-import { disclosure, empty, h, scrollTo, section, tiles } from "./dom.js";
+import { disclosure, empty, h, prose, scrollTo, section, tiles } from "./dom.js";
 import { counted, duration, groupBy, known, text, total } from "./format.js";
 import { placeLink } from "./links.js";
 import { lineKey } from "./model.js";
@@ -32,7 +32,11 @@ export async function recompilesView(app) {
     chart(app, "timeline", "No call was recorded.", onPoint),
     recompiles.length
       ? [
-          section("Causes", null, model.causes.map((cause) => causeCard(app, cause))),
+          section(
+            "Causes",
+            null,
+            model.causes.map((cause) => causeCard(app, cause)),
+          ),
           section("Failing guards", "of every earlier entry, at each recompile", elements),
         ]
       : empty("Nothing was compiled twice."),
@@ -44,9 +48,16 @@ function causeCard(app, { subject, values, compilations, seconds, row }) {
   const verify = async () => {
     const { before, after } = await app.act("replay", row.fix);
     const tag = after < before ? h("span.tag.good", {}, "verified") : h("span.tag.alarming", {}, "no gain");
-    return h("p.verdict", {}, tag, `Replaying the recorded calls, ${counted(before, "compilation")} become${before === 1 ? "s" : ""} ${after}.`);
+    return h(
+      "p.verdict",
+      {},
+      tag,
+      `Replaying the recorded calls, ${counted(before, "compilation")} become${before === 1 ? "s" : ""} ${after}.`,
+    );
   };
-  const shown = values.slice(0, MOST_VALUES).map((value, index) => [index > 0 && "→", h("code.value", {}, text(value))]);
+  const shown = values
+    .slice(0, MOST_VALUES)
+    .map((value, index) => [index > 0 && "→", h("code.value", {}, text(value))]);
   const element = h(
     "article.card",
     {},
@@ -61,8 +72,9 @@ function causeCard(app, { subject, values, compilations, seconds, row }) {
     h(
       "footer",
       {},
-      h("span.grow", {}, row.hint),
-      (row.fix || app.whyNotLive) && app.liveButton("Verify the fix", "Replay the recorded calls with this fix, on fake tensors", answer, verify),
+      h("span.grow", {}, prose(row.hint)),
+      (row.fix || app.whyNotLive) &&
+        app.liveButton("Verify the fix", "Replay the recorded calls with this fix, on fake tensors", answer, verify),
     ),
     answer,
   );
@@ -76,13 +88,15 @@ function failingGuards(app, rows, open) {
   const summary = [
     h("b", {}, `Compilation ${latest.compilation}`),
     h("span.muted", {}, `of ${latest.function}`),
-    h("code.grow.clipped", {}, latest.guard),
+    h("span.grow.clipped", {}, prose(latest.guard)),
     h("span.muted", {}, entries === 1 ? "missed 1 entry" : `missed ${entries} entries`),
   ];
   const code = (value) => h("code", {}, text(value));
   const columns = [
     column("entry", "entry"),
-    column("guard", "guard", { show: (guard, row) => [code(guard), " ", row.first && h("span.tag", {}, "first to fail")] }),
+    column("guard", "guard", {
+      show: (guard, row) => [prose(guard), " ", row.first && h("span.tag", {}, "first to fail")],
+    }),
     column("expected", "expected", { show: code }),
     column("actual", "actual", { show: code }),
     column("line", "line", { show: (_, row) => placeLink(app, row), always: true }),

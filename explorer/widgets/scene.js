@@ -5,7 +5,17 @@ import { known } from "./format.js";
 
 const ARROW = { length: 6, halfWidth: 3 };
 // What a downloaded file needs of the style sheet.
-const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "font-family", "font-size", "font-weight", "text-anchor", "paint-order"];
+const PAINT = [
+  "fill",
+  "stroke",
+  "stroke-width",
+  "stroke-dasharray",
+  "font-family",
+  "font-size",
+  "font-weight",
+  "text-anchor",
+  "paint-order",
+];
 
 /** The scene's element, and its boxes, frames and edges, each with an `element`. A box has the `nodes` that it stands for. */
 export function drawScene(drawing, nodes, { onBox, onFrame, onOpen }) {
@@ -16,12 +26,18 @@ export function drawScene(drawing, nodes, { onBox, onFrame, onOpen }) {
   const frames = drawing.frames.map((frame) => ({ ...frame, nodes: [] }));
   for (const box of boxes) {
     box.element = drawBox(box, onBox, onOpen);
-    for (let frame = frames[box.frame]; frame; frame = frames[frame.parent]) box.nodes.forEach((n) => frame.nodes.push(n));
+    for (let frame = frames[box.frame]; frame; frame = frames[frame.parent])
+      box.nodes.forEach((n) => frame.nodes.push(n));
   }
   for (const frame of frames) drawFrame(frame, onFrame, onOpen);
   const edges = drawing.edges.map((edge) => ({ ...edge, element: drawEdge(edge.path) }));
   const layers = [frames, edges, boxes].map((items) => items.map((item) => item.element));
-  const element = svg("g", {}, layers, frames.map((frame) => frame.label));
+  const element = svg(
+    "g",
+    {},
+    layers,
+    frames.map((frame) => frame.label),
+  );
   return { element, boxes, frames, edges };
 }
 
@@ -45,7 +61,8 @@ function drawBox(box, onSelect, onOpen) {
     { transform: `translate(${x} ${y})`, "data-name": box.name, "data-title": box.title, ...events },
     stub(box.far_inputs, 0, -11, "from far above"),
     stub(box.far_outputs, height, height + 11, "to far below"),
-    box.kind === "repeat" && [6, 3].map((shift) => svg("rect.stack", { x: shift, y: shift, width, height, rx: radius })),
+    box.kind === "repeat" &&
+      [6, 3].map((shift) => svg("rect.stack", { x: shift, y: shift, width, height, rx: radius })),
     svg("rect.face", { width, height, rx: radius }),
     svg("text.title", { x: width / 2 - (folds ? 7 : 0), y: box.detail ? 16 : 18 }, box.title),
     box.detail && svg("text.detail", { x: width / 2, y: 30 }, box.detail),
@@ -92,5 +109,7 @@ export function sceneFile(element, { width, height }, background) {
   });
   const page = svg("rect", { x: -10, y: -10, width: width + 20, height: height + 20, fill: background });
   const viewBox = `-10 -10 ${width + 20} ${height + 20}`;
-  return new XMLSerializer().serializeToString(svg("svg", { viewBox, width: width + 20, height: height + 20 }, page, copy));
+  return new XMLSerializer().serializeToString(
+    svg("svg", { viewBox, width: width + 20, height: height + 20 }, page, copy),
+  );
 }

@@ -54,7 +54,10 @@ function firstFile(model, files) {
 function listing(app, pane, file, text, elements, wanted) {
   const { model } = app;
   const tokens = tokenLines(text, "python");
-  const findings = groupBy(model.findings.filter((finding) => finding.file === file), (finding) => finding.line);
+  const findings = groupBy(
+    model.findings.filter((finding) => finding.file === file),
+    (finding) => finding.line,
+  );
   const matters = (line) => line === wanted || findings.has(line) || model.byLine.has(lineKey(file, line));
   const nearby = Array.from({ length: 2 * CONTEXT_LINES + 1 }, (_, index) => index - CONTEXT_LINES);
   const isShown = (line) => tokens.length <= WHOLE_FILE_LINES || nearby.some((offset) => matters(line + offset));

@@ -1,11 +1,13 @@
 """What the static views share. They run no script, so they show with no kernel, on GitHub and in a terminal."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from explorer.analysis.wording import printable
 
@@ -40,7 +42,14 @@ def in_kernel() -> bool:
 def template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["prose"] = _prose
     return environment.get_template(name)
+
+
+def _prose(sentence: str) -> Markup:
+    """A sentence of the compiler's, with what it put in backticks as code."""
+    pieces = enumerate(re.split(r"`([^`]+)`", str(sentence)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if index % 2 else piece for index, piece in pieces)
 
 
 def text_table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:

@@ -16,7 +16,10 @@ export async function openStore(payload, host) {
   const lines = await gunzip(payload.data).catch(() => {
     throw new Error("This saved output is damaged. Run the cell again.");
   });
-  const parts = lines.split("\n").filter(Boolean).map((line) => JSON.parse(line));
+  const parts = lines
+    .split("\n")
+    .filter(Boolean)
+    .map((line) => JSON.parse(line));
   return new Store(new Map(parts.map(([key, part]) => [JSON.stringify(key), part])), host);
 }
 
@@ -28,7 +31,8 @@ class Store {
   }
 
   async request(message, what = "This") {
-    if (!this.hasKernel) throw new Error(`${what} needs a kernel: it was not saved here. Run the cell again to see it.`);
+    if (!this.hasKernel)
+      throw new Error(`${what} needs a kernel: it was not saved here. Run the cell again to see it.`);
     return this.host.request(message);
   }
 

@@ -14,14 +14,17 @@ export function table(app, rows, columns, { sortBy, select, isLit } = {}) {
   const body = h("tbody");
   const more = h(".more");
   const element = h(".table", {}, h("table", {}, h("thead", {}, head), body), more);
-  const largest = columns.map((column) => column.bar && rows.reduce((most, row) => Math.max(most, column.value(row) ?? 0), 0));
+  const largest = columns.map(
+    (column) => column.bar && rows.reduce((most, row) => Math.max(most, column.value(row) ?? 0), 0),
+  );
   let order = { column: columns.find((column) => column.title === sortBy), descending: true };
   let limit = PAGE_ROWS;
   let drawn = [];
 
   function cell(row, column, index) {
     const value = column.value(row);
-    const content = known(value) || column.always ? (column.show ?? text)(value, row) : h("span.unknown", {}, "unknown");
+    const content =
+      known(value) || column.always ? (column.show ?? text)(value, row) : h("span.unknown", {}, "unknown");
     const share = largest[index] && known(value) ? value / largest[index] : undefined;
     return h(`td${column.numeric ? ".number" : ""}${known(share) ? ".barred" : ""}`, { "--share": share }, content);
   }
@@ -33,20 +36,36 @@ export function table(app, rows, columns, { sortBy, select, isLit } = {}) {
       draw();
     };
     const properties = { "aria-sort": isSorted && (order.descending ? "descending" : "ascending") };
-    return h(column.numeric ? "th.number" : "th", properties, column.title && h("button", { type: "button", onclick }, column.title));
+    return h(
+      column.numeric ? "th.number" : "th",
+      properties,
+      column.title && h("button", { type: "button", onclick }, column.title),
+    );
   }
 
   function draw() {
-    drawn = sorted(rows, order).slice(0, limit).map((row) => {
-      const properties = select && { "data-linked": true, onclick: () => app.select(select(row), element) };
-      return [row, h("tr", properties, columns.map((column, index) => cell(row, column, index)))];
-    });
+    drawn = sorted(rows, order)
+      .slice(0, limit)
+      .map((row) => {
+        const properties = select && { "data-linked": true, onclick: () => app.select(select(row), element) };
+        return [
+          row,
+          h(
+            "tr",
+            properties,
+            columns.map((column, index) => cell(row, column, index)),
+          ),
+        ];
+      });
     const showMore = () => {
       limit *= 4;
       draw();
     };
     fill(head, columns.map(heading));
-    fill(body, drawn.map(([, line]) => line));
+    fill(
+      body,
+      drawn.map(([, line]) => line),
+    );
     fill(more, rows.length > limit && button(`Show more of ${rows.length.toLocaleString("en")} rows`, showMore));
     highlight(app.selection);
   }

@@ -9,7 +9,10 @@ const MOST_CHARACTERS = 200;
 export async function tablesView(app) {
   const { model, store, state } = app;
   const name = state.table ?? "graphs";
-  const options = Object.entries(model.counts).map(([each, count]) => [each, `${each} (${count.toLocaleString("en")})`]);
+  const options = Object.entries(model.counts).map(([each, count]) => [
+    each,
+    `${each} (${count.toLocaleString("en")})`,
+  ]);
   const choose = (chosen) => {
     state.table = chosen;
     app.open("Tables");
@@ -49,5 +52,9 @@ function rawTable(app, rows) {
   };
   const isNumeric = (name) => rows.some((row) => typeof row[name] === "number");
   const names = Object.keys(rows[0]).filter((name) => !["listings", "built"].includes(name));
-  return table(app, rows, names.map((name) => column(name, name, { show, numeric: isNumeric(name) })));
+  return table(
+    app,
+    rows,
+    names.map((name) => column(name, name, { show, numeric: isNumeric(name) })),
+  );
 }

@@ -26,10 +26,24 @@ export function timebarView(app) {
       const title = `${slice.name}: ${show(slice.figure)}, ${percent(slice.figure / whole)}`;
       const onclick = () => app.select(slice.select(), bar);
       const properties = { type: "button", title, onclick, "--share": slice.figure / whole, "--hue": slice.hue };
-      slice.element = h(known(slice.hue) ? "button.slice.tinted" : "button.slice", properties, h("span", {}, slice.name));
+      slice.element = h(
+        known(slice.hue) ? "button.slice.tinted" : "button.slice",
+        properties,
+        h("span", {}, slice.name),
+      );
     }
     const label = h("span.muted", {}, isTimed ? "Time " : "Bytes moved ", h("b", {}, show(whole)));
-    fill(bar, slices.length > 0 && [label, h(".slices", {}, slices.map((slice) => slice.element))]);
+    fill(
+      bar,
+      slices.length > 0 && [
+        label,
+        h(
+          ".slices",
+          {},
+          slices.map((slice) => slice.element),
+        ),
+      ],
+    );
   }
 
   app.onSelect((selection) => {

@@ -16,11 +16,11 @@ from tests.sample_reports import HOSTILE, clean_history, report_of
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.graph = nn.Linear(4, 4)
+        self.subgraph = nn.Linear(4, 4)
         self.edge = nn.Parameter(torch.ones(4, 4))
 
     def forward(self, node):
-        return torch.einsum("ij,jk->ik", self.graph(node), self.edge).clamp(min=0.5)
+        return torch.einsum("ij,jk->ik", self.subgraph(node), self.edge).clamp(min=0.5)
 
 
 def traced():
@@ -46,7 +46,7 @@ def test_keywords_as_names_and_an_einsum_are_drawn_with_no_system_graphviz(shape
     monkeypatch.setenv("PATH", "")
     drawer = explorer.FxGraphDrawer(traced(), "graph", dot_graph_shape=shape)
     nodes = image(drawer)
-    assert {"node", "graph", "edge", "graph.weight", "graph.bias", "einsum", "clamp", "output"} == set(nodes)
+    assert {"node", "subgraph", "edge", "subgraph.weight", "subgraph.bias", "einsum", "clamp", "output"} == set(nodes)
     assert nodes["einsum"] == ["einsum", "f32[2, 4]", "%einsum", "'ij,jk->ik'"]
     assert drawer.get_dot_graph().get_node("clamp")[0].get_shape() == (shape or "record")
 
@@ -56,7 +56,7 @@ def test_the_stock_options_take_effect():
         return image(explorer.FxGraphDrawer(traced(), "net", **options))
 
     assert "edge" not in drawn(ignore_getattr=True)
-    assert "graph.weight" not in drawn(ignore_parameters_and_buffers=True)
+    assert "subgraph.weight" not in drawn(ignore_parameters_and_buffers=True)
     assert drawn(skip_node_names_in_args=False)["clamp"][-1] == "einsum, min=0.5"
     relu = fx.symbolic_trace(lambda x: nn.functional.leaky_relu(x, 0.5))
     assert "negative_slope=0.5" in image(explorer.FxGraphDrawer(relu, "f", normalize_args=True))["leaky_relu"][-1]
