@@ -61,3 +61,7 @@ install-check: $(READY)  ## Install from a wheel and from a git URL, outside the
 
 stock-check: $(READY)  ## Explain stock torch.compile on ResNet-18 and Llama; takes minutes
 	$(BIN)/python -m tests.sweeps.stock_models
+
+.PHONY: routines
+routines: $(READY)  ## matmul, convolution and attention against eager, on thousands of random shapes and layouts
+	CASES=300 $(BIN)/python -m pytest tests/routines

@@ -3,20 +3,21 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from compiler.codegen.cpp.vectorise import VARIANTS
 from compiler.codegen.host.program import HostProgram, plan_host
 from compiler.codegen.host.python import PythonHost, write_python
+from compiler.driver.autotune import autotune
 from compiler.driver.backend_rows import record_backend, record_interpreted
 from compiler.driver.built import Built
-from compiler.driver.cpp_backend import build_cpp
+from compiler.driver.cpp_backend import build_cpp, lower_for_cpp
 from compiler.graph.interpreter import Interpreter
 from compiler.loops.program import Operand, Program
-from compiler.lowering import lower_graph
 from compiler.records.errors import CompilerWarning
 from compiler.records.history import GraphLog
 from compiler.records.options import Options
@@ -71,15 +72,19 @@ def compile_aten(graph: GraphModule, options: Options, log: GraphLog) -> AtenPro
     if reason := _reason_to_interpret(graph, options):
         record_interpreted(graph, reason, log)
         return Interpreter(graph)
-    program = build_program(graph, lower_graph(graph), options, Overrides())
+    program = build_program(graph, lower_for_cpp(graph), options, Overrides())
     record_backend(graph, program.host, program.built, log)
     log.history.programs[log.graph] = program
     return program
 
 
 def build_program(graph: GraphModule, lowered: Program, options: Options, overrides: Overrides) -> AtenProgram:
-    schedule = schedule_program(lowered, CPU, overrides)
-    built = build_cpp(schedule)
+    if options.autotune:
+        scheduler, variants = partial(schedule_program, lowered, CPU), [variant.name for variant in VARIANTS]
+        schedule, built = autotune(scheduler, build_cpp, variants, overrides, machine=torch.get_num_threads())
+    else:
+        schedule = schedule_program(lowered, CPU, overrides)
+        built = build_cpp(schedule)
     return AtenProgram(graph, options, built, plan_host(schedule, built.launches))
 
 

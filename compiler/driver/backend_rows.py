@@ -61,7 +61,8 @@ def _scheduled_nodes(graph: GraphModule, schedule: Schedule, kernels: list[Built
     places: dict[str, tuple[int, int, str | None]] = {}
     for group, step in enumerate(schedule.steps):
         if isinstance(step, Call):
-            places[step.call.origin.node] = sum(hint(each.array.numel) for each in step.results) << 32, group, None
+            for origin in (step.call.origin, *step.call.absorbed):
+                places[origin.node] = sum(hint(each.array.numel) for each in step.results) << 32, group, None
         elif isinstance(step, Kernel):
             for origin in step.origins:
                 if origin.node not in places or places[origin.node][0] < step.points:

@@ -160,6 +160,7 @@ class LibraryCall:
     can_fail: bool = True  # it may raise on some data, or have effects: inputs are written only after it
     aliases: bool = False  # a result may share memory with an operand
     results: list[Array] = field(default_factory=list)
+    absorbed: tuple[Origin, ...] = ()  # the later nodes that it also computes, each from the one before
 
     @property
     def operands(self) -> list[Operand]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from compiler.loops.program import (
     Constant,
     Definition,
     Input,
+    LibraryCall,
     Operand,
     Origin,
     Program,
@@ -21,7 +23,8 @@ from compiler.loops.program import (
     leaves,
     map_leaves,
 )
-from compiler.lowering.library import plan_call
+from compiler.lowering.choose_routines import ChannelSum, Request, RoutinePlan, Use
+from compiler.lowering.library import plan_call, routine_operand
 from compiler.lowering.op import Op, broadcast
 from compiler.lowering.registry import LOWERINGS, Declined, qualified_name
 from compiler.lowering.sizes import Geometry, Sizes
@@ -31,14 +34,18 @@ from compiler.lowering.views import reshape
 _DECORATION = re.compile(r"^_*(native_)?|_legit.*|_with_indices|_forward$|_data$|_kernel|(?<=^_to)_copy|_+$")
 
 
-def lower_graph(module: fx.GraphModule) -> Program:
-    """Lower a graph whose nodes have `meta["val"]`, and whose only writes are trailing `copy_`s to its inputs."""
-    return _GraphLowering(module).run()
+def lower_graph(module: fx.GraphModule, routines: RoutinePlan | None = None) -> Program:
+    """Lower a graph whose nodes have `meta["val"]`, and whose only writes are trailing `copy_`s to its inputs.
+
+    The nodes in `routines` become calls of our own C++ routines.
+    """
+    return _GraphLowering(module, routines or RoutinePlan()).run()
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, routines: RoutinePlan) -> None:
         self.module = module
+        self.routines = routines.nodes
         self.program = Program()
         self.sizes = Sizes(self.program)
         self.values: dict[fx.Node, Any] = {}
@@ -53,7 +60,9 @@ class _GraphLowering:
             self.values[node] = self._input(node, position)
         self.written.update(self._argument(node.args[0]) for node in nodes if _is_write(node))
         for node in nodes:
-            if node.op == "call_function":
+            if node in self.routines:
+                self.values[node] = self._by_routines(node)
+            elif node.op == "call_function":
                 self.values[node] = self._call(node)
             elif node.op == "get_attr":
                 self.values[node] = self._constant(node)
@@ -94,8 +103,7 @@ class _GraphLowering:
             return items[self._argument(node.args[1])]
         if _is_write(node):
             return self._write(node)
-        name = qualified_name(node.target)
-        origin = _origin(node, _short_name(name) if name else getattr(node.target, "__name__", "call"))
+        name, origin = qualified_name(node.target), _named_origin(node)
         expected = map_leaves(node.meta.get("val"), self._geometry)
         reason = self._obstacle(node, expected)
         if reason is None and name in LOWERINGS:
@@ -133,6 +141,39 @@ class _GraphLowering:
     def _library_call(self, node: fx.Node, origin: Origin, expected: Any, reason: str | None) -> Any:
         args, kwargs = map_leaves((node.args, dict(node.kwargs)), self._operand)
         call, expected = plan_call(node.target, args, kwargs, origin, expected, reason)
+        return self._results(call, node.name, origin, expected)
+
+    def _by_routines(self, node: fx.Node) -> Any:
+        plan = self.routines[node]
+        if plan is None:
+            return None
+        expected = map_leaves(node.meta["val"], self._geometry)
+        if isinstance(plan, Request):
+            return self._routine_call(plan, node.name, _named_origin(node), expected)
+        return [
+            part and self._routine_call(part, f"{node.name}_result{position}", _named_origin(node), want)
+            for position, (part, want) in enumerate(zip(plan, expected, strict=True))
+        ]
+
+    def _routine_call(self, request: Request | ChannelSum, name: str, origin: Origin, expected: Any) -> Any:
+        if isinstance(request, ChannelSum):
+            op, summed = Op(self.program, origin, [expected], self.sizes, self.written), self.values[request.node]
+            dims = [dim for dim in range(len(summed.shape)) if dim != 1]
+            return _conform(op, LOWERINGS["aten::sum.dim_IntList"](op, summed, dims), expected, name)
+
+        def argument(given: Any) -> Any:
+            if isinstance(given, Use):
+                return routine_operand(self._operand(given.node), given.need, given.order)
+            return self._argument(given)
+
+        routine, arguments = request.routine, map_leaves(request.arguments, argument)
+        call = LibraryCall(routine, (), arguments, routine.reason, _named_origin(request.node), can_fail=False)
+        call.absorbed = tuple(map(_named_origin, request.absorbed))
+        if request.order is not None:
+            expected = replace(expected, strides=dense_strides(expected.shape, request.order))
+        return self._results(call, name, origin, expected)
+
+    def _results(self, call: LibraryCall, stem: str, origin: Origin, expected: Any) -> Any:
         self.program.steps.append(call)
 
         def results(want: Any, path: tuple[int, ...]) -> Any:
@@ -140,7 +181,7 @@ class _GraphLowering:
                 return [results(item, (*path, position)) for position, item in enumerate(want)]
             if not isinstance(want, Geometry):
                 return want
-            name = node.name + "".join(f"_result{position}" for position in path)
+            name = stem + "".join(f"_result{position}" for position in path)
             call.results.append(_stored(name, want, Result(call, path), origin))
             return call.results[-1]
 
@@ -201,6 +242,11 @@ def _is_write(node: fx.Node) -> bool:
 
 def _origin(node: fx.Node, op: str) -> Origin:
     return Origin(node.name, op, node.meta.get("location"))
+
+
+def _named_origin(node: fx.Node) -> Origin:
+    name = qualified_name(node.target)
+    return _origin(node, _short_name(name) if name else getattr(node.target, "__name__", "call"))
 
 
 @functools.cache

@@ -39,6 +39,13 @@ def plan_call(
     return call, results
 
 
+def routine_operand(operand: Operand, need: Any, order: tuple[int, ...] | None) -> Operand:
+    """An operand of one of our own routines. `order` lists its dimensions as they had best lie, outermost first."""
+    if order is None:
+        return _needing(need, operand)
+    return Operand(operand.array, dense_strides(operand.array.shape, order), need)
+
+
 def _default_reason(name: str | None, origin: Origin) -> str:
     if name is None:
         return f"{origin.op} is Python code, which runs as it is"

@@ -130,6 +130,7 @@ class Build:
         self._key = cache.key("library", self._compiler.version, self._flags, standalone, source)
         self._path = cache.get_file(self._key, ".so")
         self._job: _Job | None = None
+        self.loaded: ctypes.CDLL | None = None
         self.cached = self._path is not None  # whether the library came from the disk cache
 
     def start(self) -> None:
@@ -151,14 +152,14 @@ class Build:
         return self._path
 
     def load(self) -> ctypes.CDLL:
-        path = self.result()
-        try:
-            return ctypes.CDLL(str(path))
-        except OSError as error:
-            if path.exists():
+        if self.loaded is None:
+            if not self.result().exists():  # another process has evicted it
+                self._path = None
+            try:
+                self.loaded = ctypes.CDLL(str(self.result()))
+            except OSError as error:
                 raise ToolchainError(f"cannot load compiled code: {error}") from error
-        self._path = None  # another process evicted it
-        return ctypes.CDLL(str(self.result()))
+        return self.loaded
 
     def cancel(self) -> None:
         if self._job is not None:

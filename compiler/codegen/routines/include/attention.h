@@ -10,7 +10,7 @@ constexpr long query_block = 4 * tile_rows;
 // The rows' maxima are all found first: each ends in a chain of shuffles that the next row's work can then hide.
 CE_OUT_OF_LINE void exponentiate(const AttentionArguments& of, long batch, long head, Range queries, float* scores,
                                  long stride, long columns, float* largest, float* sums) {
-  const Vec scale = splat(of.scale);
+  const Vec scale = splat(of.scale());
   const auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
   for (long r = 0; r < queries.size(); ++r) {
     const long seen = of.keys_seen_by(queries.begin + r);

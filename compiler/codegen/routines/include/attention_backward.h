@@ -24,7 +24,7 @@ CE_OUT_OF_LINE void softmax_gradient(const AttentionArguments& of, long batch, l
   const float mean = sum_of_lanes(products), logsumexp = *of.logsumexp.of(batch, head).from(query, 0).data;
   const float* mask = mask_row(of, batch, head, query);
   const long seen = of.keys_seen_by(query);
-  const Vec scale = splat(of.scale);
+  const Vec scale = splat(of.scale());
   long key = 0;
   for (; key < seen; key += lanes) {
     const Vec weight = exp(masked_scores(scores, mask, key, seen, scale) - logsumexp);

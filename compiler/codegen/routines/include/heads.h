@@ -21,8 +21,9 @@ struct AttentionArguments {
   Heads logsumexp;  // of each query's scores, as a single column; null if it is not wanted
   Heads mask;       // floats to add to the scores, with contiguous rows; or null
   long causal;      // whether query i sees only the keys up to i
-  double scale;
+  double given_scale;  // NaN for the usual one
 
+  CE_INLINE float scale() const { return given_scale == given_scale ? given_scale : 1 / __builtin_sqrt(key_size); }
   CE_INLINE long keys_seen_by(long query) const { return causal ? min(keys, query + 1) : keys; }
   CE_INLINE double work() const { return double(batches * heads * queries) * keys * (key_size + value_size); }
   CE_INLINE long longest() const { return round_up(max(max(keys, queries), max(key_size, value_size)), 16); }

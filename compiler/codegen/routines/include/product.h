@@ -7,14 +7,9 @@
 
 namespace ce {
 
-#ifndef PF
-#define PF 32
-#endif
-#ifndef DB
-#define DB 512
-#endif
-constexpr long packed_floats = PF * 1024;
-constexpr long deepest_block = DB;
+// 128 KiB: the block, the next one as it is fetched, and the left operand all share the level-2 cache.
+constexpr long packed_floats = 32 * 1024;
+constexpr long deepest_block = 512;
 
 struct Block {
   long batch;

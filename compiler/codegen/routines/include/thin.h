@@ -72,7 +72,7 @@ CE_OUT_OF_LINE void add_rows(float* sums, long stride, Matrix left, long count, 
 CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left, Matrix right, long rows, long depth,
                                  Range columns, const Epilogue& epilogue, float* scratch) {
   const long count = columns.size(), stride = round_up(count, lanes);
-  const bool by_dots = right.row_stride == 1 && left.column_stride == 1;
+  const bool by_dots = depth == 1 || (right.row_stride == 1 && left.column_stride == 1);
   // Each piece adds a few dozen terms to a sum, and the pieces are then added up, which keeps rounding errors small.
   const long piece = by_dots ? 64 * lanes : 128;
   float *const sums = scratch, *const totals = scratch + rows * stride;

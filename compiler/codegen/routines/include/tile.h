@@ -46,14 +46,14 @@ CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long depth, const 
 
 // Sets the tile's sums. `depth` is at least 1, and the panel's rows are `width` floats long.
 CE_OUT_OF_LINE void multiply_tile(Tile& tile, const int* offsets, long depth, const float* panel, long width,
-                                  Lookahead& lookahead) {
+                                  Lookahead& lookahead, long chain_length = longest_chain) {
   auto chain = width == lanes ? add_chain<1> : add_chain<2>;
   if constexpr (panel_vectors == 4) {
     if (width > 2 * lanes) chain = width == 3 * lanes ? add_chain<3> : add_chain<4>;
   }
-  for (long k = 0; k < depth; k += longest_chain) {
+  for (long k = 0; k < depth; k += chain_length) {
     lookahead.step();
-    chain(tile, offsets + k, min(longest_chain, depth - k), panel + k * width, k == 0);
+    chain(tile, offsets + k, min(chain_length, depth - k), panel + k * width, k == 0);
   }
 }
 

@@ -1,21 +1,43 @@
 // 3x3 convolutions of stride 1 by Winograd's F(2x2, 3x3): 16 products for a square of four outputs, in place of 36.
 //
 // Its sums are nine times shorter than the direct ones, which makes up for the rounding in its transforms. Larger
-// squares would be faster still, but their error is several times eager's. The transforms subtract inputs, which
-// turns an infinity into NaN, so a result that is not finite is computed again directly.
+// squares would be faster still, but their error is several times eager's. In the two cases where it would not agree
+// with eager, which `Evidence` detects, the convolution is computed again directly.
 // Needs: convolution.h
 
 namespace ce {
 
-#ifndef WC
-#define WC 64
-#endif
-constexpr long winograd_channels = WC;  // with a panel, 256 KiB of transformed filters
+constexpr long winograd_channels = 64;  // with a panel, 256 KiB of transformed filters
+constexpr long winograd_chain = 32;     // with 64, the error is 1.3 times eager's
 constexpr int points = 16;
+
+struct Evidence {
+  Vec not_finite{}, largest_square{};  // of the sums
+  Vec squares{}, fourth_powers{};      // of the inputs
+
+  CE_INLINE void see_input(Vec x) {
+    squares += x * x;
+    fourth_powers = multiply_add(x * x, x * x, fourth_powers);
+  }
+  CE_INLINE void see_sum(Vec x) {
+    not_finite = multiply_add(x, Vec{}, not_finite);
+    largest_square = x * x > largest_square ? x * x : largest_square;
+  }
+
+  // The transforms subtract inputs, which turns an infinity into NaN. And where a few inputs dwarf the rest, a direct
+  // sum has few terms to round, so our error reaches three times eager's: that matters once it is above 1e-5.
+  CE_INLINE bool agrees_with_eager(float inputs, long channels) const {
+    constexpr float large = 16, spiky = 24;  // the kurtosis of relu's outputs is 6, and 60 if one in twenty is not zero
+    const float mean_square = sum_of_lanes(squares) / inputs;
+    const bool is_even = sum_of_lanes(fourth_powers) / inputs < spiky * mean_square * mean_square;
+    const bool is_small = sum_of_lanes(largest_square > large * large ? splat(1) : Vec{}) == 0;
+    return sum_of_lanes(not_finite) == 0 && (is_even || is_small || channels > 256);
+  }
+};
 
 struct Winograd : FilterProduct {
   long squares_down = ceil_div(of.down.outputs, 2), squares_across = ceil_div(of.across.outputs, 2);
-  mutable bool all_finite = true;
+  mutable bool agrees = true;
 
   // Scratch memory, in this order. The odd line keeps the 16 streams of a transform in different cache sets.
   static constexpr long filter_stride = winograd_channels * panel_columns + 16;
@@ -57,7 +79,8 @@ struct Winograd : FilterProduct {
   }
 
   // to[point][channel] = B^T d B
-  __attribute__((noinline)) void transform_inputs(float* to, const Block& block, const Square& square) const {
+  __attribute__((noinline)) void transform_inputs(float* to, const Block& block, const Square& square,
+                                                  Evidence& seen) const {
     alignas(64) static const float padding[winograd_channels] = {};
     const long top = square.row - of.down.padding, left = square.column - of.across.padding;
     const float* corner = of.input.at(square.image, block.batch * channels + block.channels.begin, top, left);
@@ -70,12 +93,14 @@ struct Winograd : FilterProduct {
       }
     }
     const long count = block.channels.size(), ahead = 2 * of.input.row_stride;
+    Evidence evidence = seen;
     for (long channel = 0; channel < count; channel += lanes, to += lanes) {
       const FirstLanes part(count - channel);
       CE_UNROLLED for (int x = 0; x < 4; ++x) __builtin_prefetch(pixels[2 + x / 2][1 + x % 2] + channel + ahead, 0, 2);
       Vec half[4][4];
       CE_UNROLLED for (int x = 0; x < 4; ++x) {
         const Vec second = part.load(pixels[1][x] + channel), third = part.load(pixels[2][x] + channel);
+        if (x == 1 || x == 2) evidence.see_input(second), evidence.see_input(third);
         half[0][x] = part.load(pixels[0][x] + channel) - third, half[1][x] = second + third;
         half[2][x] = third - second, half[3][x] = second - part.load(pixels[3][x] + channel);
       }
@@ -86,16 +111,17 @@ struct Winograd : FilterProduct {
         store(to + (4 * y + 3) * input_stride, half[y][1] - half[y][3]);
       }
     }
+    seen = evidence;
   }
 
-  // Writes A^T m A for row r of the tiles. Returns zeros if all was finite.
-  __attribute__((noinline)) Vec transform_sums(const Tile* tiles, long r, const Block& block, const Square& square,
-                                               const Epilogue& epilogue) const {
+  // Writes A^T m A for row r of the tiles.
+  __attribute__((noinline)) void transform_sums(const Tile* tiles, long r, const Block& block, const Square& square,
+                                                const Epilogue& epilogue, Evidence& seen) const {
     float* const corner = of.output.at(square.image, block.batch * columns, square.row, square.column);
     const long rows = min(2, of.down.outputs - square.row), pixels = min(2, of.across.outputs - square.column);
     const long row_stride = of.output.row_stride, column_stride = of.output.column_stride, end = block.columns.end;
     const bool accumulate = block.channels.begin > 0;
-    Vec check{};
+    Evidence evidence = seen;
     for (long v = 0, column = block.columns.begin; column < end; ++v, column += lanes) {
       const FirstLanes part(end - column);
       const ColumnEpilogue finish(epilogue, column, part);
@@ -110,12 +136,12 @@ struct Winograd : FilterProduct {
         CE_UNROLLED for (int x = 0; x < 2; ++x) {
           if (y >= rows || x >= pixels) continue;
           float* to = corner + y * row_stride + x * column_stride + column;
-          check = multiply_add(sums[x], Vec{}, check);
+          evidence.see_sum(sums[x]);
           finish.store(to, accumulate ? sums[x] + part.load(to) : sums[x]);
         }
       }
     }
-    return check;
+    seen = evidence;
   }
 
   // A block's rows are squares, and its columns one panel.
@@ -125,7 +151,7 @@ struct Winograd : FilterProduct {
     const long width = panel_width(block.columns.size()), depth = block.channels.size();
     self.transform_filters(filters, inputs + points * input_stride, block, width);
     Lookahead lookahead = self.prepacked ? self.prepacked_lookahead(next) : self.right_lookahead(next);
-    lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * points);
+    lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * points * ceil_div(depth, winograd_chain));
     const Epilogue epilogue = self.epilogue_of(block);
     alignas(64) int offsets[winograd_channels];
     strided_offsets(offsets, depth, 1);
@@ -134,27 +160,30 @@ struct Winograd : FilterProduct {
     Square squares[tile_rows];
     const long first_row = block.rows.begin / self.squares_across;
     Square at{first_row / self.squares_down, first_row % self.squares_down * 2, block.rows.begin % self.squares_across * 2};
-    Vec check{};
+    Evidence evidence;
     for (long row = block.rows.begin; row < block.rows.end; row += tile_rows) {
       const long count = min(tile_rows, block.rows.end - row);
       for (long r = 0; r < count; ++r) {
-        self.transform_inputs(inputs + r * winograd_channels, block, squares[r] = at);
+        self.transform_inputs(inputs + r * winograd_channels, block, squares[r] = at, evidence);
         if ((at.column += 2) >= self.of.across.outputs) at.column = 0, at.row += 2;
         if (at.row >= self.of.down.outputs) at.row = 0, ++at.image;
       }
       for (long point = 0; point < points; ++point) {
         for (long r = 0; r < tile_rows; ++r)
           tiles[point].rows[r] = inputs + point * input_stride + min(r, count - 1) * winograd_channels;
-        multiply_tile(tiles[point], offsets, depth, filters + point * filter_stride, width, lookahead);
+        multiply_tile(tiles[point], offsets, depth, filters + point * filter_stride, width, lookahead, winograd_chain);
       }
-      for (long r = 0; r < count; ++r) check += self.transform_sums(tiles, r, block, squares[r], epilogue);
+      for (long r = 0; r < count; ++r) self.transform_sums(tiles, r, block, squares[r], epilogue, evidence);
     }
-    if (sum_of_lanes(check) != 0) __atomic_store_n(&self.all_finite, false, __ATOMIC_RELAXED);
+    if (!evidence.agrees_with_eager(4 * block.rows.size() * depth, self.channels))
+      __atomic_store_n(&self.agrees, false, __ATOMIC_RELAXED);
   }
 };
 
 // With fewer squares, transforming the filters costs more than it saves. With fewer channels, the other transforms do.
 constexpr long fewest_squares = 12, fewest_winograd_channels = 16;
+// In a smaller image most terms of a direct sum are padding, so that its error is well below Winograd's.
+constexpr long narrowest_image = 4;
 
 CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
   const ConvolutionArguments& of = product.of;
@@ -165,9 +194,10 @@ CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
   winograd.block_panels = 1;
   winograd.epilogue.ahead = 2 * of.output.row_stride;
   if (fits(of.down) && fits(of.across) && of.input.channel_stride == 1 && winograd.rows >= fewest_squares &&
+      min(of.down.outputs, of.across.outputs) >= narrowest_image &&
       2 * winograd.rows <= product.rows && min(product.channels, product.columns) >= fewest_winograd_channels) {
     const Status status = winograd.run(Winograd::scratch_floats, Winograd::multiply);
-    if (status != done || winograd.all_finite) return status;
+    if (status != done || winograd.agrees) return status;
   }
   return convolve_directly(product);
 }

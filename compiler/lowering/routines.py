@@ -1,0 +1,112 @@
+"""Our own float32 routines, as the targets of library calls.
+
+A routine takes its arguments by name. `codegen.routines` turns a call of one into a launch of its C function.
+Called from Python, it computes the same on ATen: that is its specification, and what the reference evaluator runs.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Routine:
+    function: str  # `ce_<function>`, defined by the header of that name
+    replaces: Any  # the ATen op, which is what reports call it
+
+    def __str__(self) -> str:
+        return str(self.replaces)
+
+    @property
+    def reason(self) -> str:
+        return f"{_DESCRIPTIONS[self.function]} runs in our own tuned routine, {self.function}"
+
+
+class Matmul(Routine):
+    def __call__(self, left: Tensor, right: Tensor, **epilogue: Any) -> Tensor:
+        return _finish(left @ right, -1, **epilogue)
+
+
+class Convolution(Routine):
+    """In one or two dimensions. A transposed one is cut to the spatial `size`, or filled up to it."""
+
+    def __call__(
+        self,
+        image: Tensor,
+        filters: Tensor,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        transposed: bool = False,
+        size: Sequence[int] = (),
+        **epilogue: Any,
+    ) -> Tensor:
+        extra = [0] * len(stride)
+        for dim, wanted in enumerate(size):
+            window = (filters.shape[2 + dim] - 1) * dilation[dim] + 1
+            extra[dim] = wanted - ((image.shape[2 + dim] - 1) * stride[dim] + window - 2 * padding[dim])
+        sums = aten.convolution(image, filters, None, stride, padding, dilation, transposed, extra, groups)
+        return _finish(sums, 1, **epilogue)
+
+
+class FilterGradient(Routine):
+    def __call__(
+        self,
+        image: Tensor,
+        gradient: Tensor,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        size: Sequence[int],
+    ) -> Tensor:
+        geometry = stride, padding, dilation, False, [0] * len(stride), groups
+        return aten.convolution_backward(gradient, image, image.new_empty(size), None, *geometry, [0, 1, 0])[1]
+
+
+class Attention(Routine):
+    """Attention, or its backward op, with that op's own arguments."""
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.replaces(**arguments)
+
+
+def _finish(
+    sums: Tensor,
+    channel_dim: int,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    epsilon: float = 0.0,
+    residual: Tensor | None = None,
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> Tensor:
+    """The epilogue: what a routine does to each sum before it stores it."""
+    if bias is not None:
+        sums = (sums.movedim(channel_dim, -1) + bias).movedim(-1, channel_dim)
+    if mean is not None:
+        sums = F.batch_norm(sums, mean, variance, gamma, beta, eps=epsilon)
+    return (sums if residual is None else sums + residual).clamp(low, high)
+
+
+_DESCRIPTIONS = {
+    "matmul": "a float32 matrix product",
+    "thin_matmul": "a float32 matrix product with few rows or columns",
+    "convolution": "a float32 convolution",
+    "winograd": "a float32 3x3 convolution",
+    "depthwise": "a float32 depthwise convolution",
+    "filter_gradient": "the gradient of a float32 convolution's filters",
+    "attention": "float32 attention",
+    "attention_backward": "the gradient of float32 attention",
+}

@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+
+forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+LENGTHS = [1, 5, 16, 24, 25, 65, 130]
+
+
+def heads(rng, batch, count, length, size):
+    if rng.random() < 0.5:
+        return torch.randn(batch, count, length, size)
+    return torch.randn(batch, length, 3, count, size)[:, :, 1].transpose(1, 2)
+
+
+def test_attention_and_its_gradients(rng, checked):
+    batch, key_heads, sharing = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 1, 2])
+    (queries, keys), size = rng.choices(LENGTHS, k=2), rng.choice([1, 8, 20, 64, 80])
+    query, gradient = (heads(rng, batch, key_heads * sharing, queries, size) for _ in range(2))
+    key, value = (heads(rng, batch, key_heads, keys, size) for _ in range(2))
+    causal, scale = rng.random() < 0.4, rng.choice([None, 0.1, -0.1])
+    scale = scale and (abs(scale) if causal else scale)  # eager scales after its causal mask, so that gives NaN
+    masks = []
+    if not causal and rng.random() < 0.7:
+        shape = rng.choice([(queries, keys), (batch, 1, 1, keys), (1, key_heads * sharing, queries, keys)])
+        masks = [torch.randn(shape).masked_fill(torch.rand(shape) < 0.3, -math.inf)]
+
+    def both(gradient, query, key, value, mask=None):
+        results = forward(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)
+        return *results, *backward(gradient, query, key, value, *results, 0.0, causal, attn_mask=mask, scale=scale)
+
+    result = checked(lambda *inputs: both(*inputs), gradient / 8, query, key, value, *masks)
+    assert result.routines == ["attention", "attention_backward"]
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
+def test_query_that_sees_no_key_is_as_in_eager(checked, hidden):
+    mask = torch.zeros(20, 20)
+    mask[3] = hidden
+    result = checked(lambda q, k, v, mask: forward(q, k, v, attn_mask=mask), *torch.randn(3, 1, 2, 20, 8), mask)
+    assert result.routines == ["attention"]
+
+
+def test_nan_reaches_only_its_own_query(checked):
+    query, key, value = torch.randn(3, 1, 2, 20, 8)
+    query[0, 1, 7, 0] = math.nan
+    assert checked(lambda *inputs: forward(*inputs)[0], query, key, value).routines == ["attention"]
+
+
+def test_large_scores_are_as_accurate_as_eagers(checked):
+    inputs = 10 * torch.randn(3, 2, 4, 300, 64)
+    assert checked(lambda *each: forward(*each, is_causal=True)[0], *inputs).routines == ["attention"]
