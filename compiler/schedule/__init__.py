@@ -34,10 +34,14 @@ def _between_nodes(decisions: list[Decision], stored_because: dict[str, str]) ->
     chosen: dict[tuple[str, str], Decision] = {}
     for decision in decisions:
         pair = producer, consumer = decision.producer.node, decision.consumer.node
-        if producer == consumer or (pair in chosen and chosen[pair].bytes >= decision.bytes):
+        if producer == consumer or (pair in chosen and _weight(chosen[pair]) >= _weight(decision)):
             continue
         if not decision.fused and producer in stored_because and decision.rule not in ("library-call", "broadcast"):
             reason = f"{decision.reason}; and {{producer}} is not recomputed, as {stored_because[producer]}"
             decision = replace(decision, reason=reason, legal=True)
         chosen[pair] = decision
     return list(chosen.values())
+
+
+def _weight(decision: Decision) -> tuple[int, bool]:
+    return decision.bytes, not decision.fused

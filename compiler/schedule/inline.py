@@ -157,7 +157,7 @@ class _Expansion:
 
     def stage(self, array: Array, definition: Computed) -> Stage:
         every = definition.axes + getattr(definition, "over", ())
-        rewriter = self._rewriter(array, {axis: 0 for axis in every if axis.extent == 1}, ops.TRUE)
+        rewriter = self._rewriter(array.origin, array.origin, {axis: 0 for axis in every if axis.extent == 1}, ops.TRUE)
         body, axes, coords = rewriter.value(definition.body), _loops(definition.axes), rewriter.coords(definition.axes)
         stage = Stage(array, "map", axes, (), coords, body, [], self._readers)
         match definition:
@@ -174,15 +174,18 @@ class _Expansion:
         stage.origins = list({**self._origins, array.origin: None})
         return stage
 
-    def _rewriter(self, reader: Array, axes: dict[Axis, Size], mask: Expr) -> Rewriter:
+    def _rewriter(self, node: Origin, consumer: Origin, axes: dict[Axis, Size], mask: Expr) -> Rewriter:
+        """For an array of `node`, inlined into `consumer`: who is the one to read the other arrays of `node`."""
+
         def on_read(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
+            reader = consumer if source.origin == node else node
             if source not in self._inlined or mask is ops.FALSE:
-                self._readers.setdefault(source, reader.origin)
+                self._readers.setdefault(source, reader)
                 return ops.read(source, coords, mask)
             key = source, coords, mask
             if key not in self._expanded:
                 assert isinstance(source.definition, Map)
-                inner = self._rewriter(source, dict(zip(source.definition.axes, coords)), mask)
+                inner = self._rewriter(source.origin, reader, dict(zip(source.definition.axes, coords)), mask)
                 self._expanded[key] = inner.value(source.definition.body)
                 self._origins[source.origin] = None
             return self._expanded[key]

@@ -53,14 +53,14 @@ def generate(
     names, functions, launches = Names(), [], {}
     for texts in alike.values():
         first, example = next(iter(texts.items()))
-        body, sizes = generalise([text.body for text in texts.values()])
+        body, numbers, values = generalise([text.body for text in texts.values()])
         name = names.new(kernel_stem(first))
-        declarations = [*example.declarations, *(f"const i64 n{number} = {{}};" for number in range(len(sizes[0])))]
+        declarations = [*example.declarations, *numbers]
         comment = "".join(f"// {line}\n" for line in provenance(list(texts)))
         functions.append(CppFunction(name, comment, _code(name, declarations, body), list(texts), example.vector_bits))
-        for (kernel, text), own_sizes in zip(texts.items(), sizes):
+        for (kernel, text), own in zip(texts.items(), values):
             arguments: list[Word] = [Pointer(each) if isinstance(each, Buffer) else each for each in text.arguments]
-            launches[kernel] = Launch(functions[-1].entry, (text.tasks, text.work, *arguments, *own_sizes), kernel)
+            launches[kernel] = Launch(functions[-1].entry, (text.tasks, text.work, *arguments, *own), kernel)
     return functions, launches
 
 

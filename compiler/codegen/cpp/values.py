@@ -1,13 +1,14 @@
 """Loop-IR values as C++. A value that depends on the vector axis is a vector; any other is a scalar."""
 
 import itertools
+import math
 from collections import Counter
 
 import torch
 
 from compiler.codegen.cpp.blocks import Blocks
 from compiler.codegen.cpp.operations import Form, bare, operation
-from compiler.codegen.cpp.template import size_slot
+from compiler.codegen.cpp.template import float_slot, size_slot
 from compiler.codegen.cpp.types import literal, scalar_type, vector_type
 from compiler.codegen.cpp.vectorise import Vectorisation, operands_of
 from compiler.loops import expr as ops
@@ -133,6 +134,9 @@ class Values:
 
     def _text(self, expr: Expr) -> str:
         match expr.op:
+            case "const" if expr.dtype.is_floating_point and math.isfinite(expr.detail) and expr.detail:
+                slot = float_slot(abs(expr.detail), expr.dtype)
+                return f"-{slot}" if expr.detail < 0 else slot
             case "const":
                 return literal(expr.detail, expr.dtype)
             case "real":
