@@ -65,3 +65,7 @@ stock-check: $(READY)  ## Explain stock torch.compile on ResNet-18 and Llama; ta
 .PHONY: routines
 routines: $(READY)  ## matmul, convolution and attention against eager, on thousands of random shapes and layouts
 	CASES=300 $(BIN)/python -m pytest tests/routines
+
+.PHONY: neon
+neon: $(READY)  ## the vector math and the routines on emulated Arm (needs g++-aarch64-linux-gnu and qemu-user)
+	$(BIN)/python tests/sweeps/neon_check.py

@@ -9,8 +9,8 @@ _NEEDS = re.compile(r"^// Needs: (.*)$", re.MULTILINE)
 
 
 @functools.cache
-def routine_source(name: str) -> str:
-    """The source that defines `ce_<name>`. Each header's "Needs:" line lists the headers to put before it."""
+def routine_source(*names: str) -> str:
+    """The source that defines each `ce_<name>`. Each header's "Needs:" line lists the headers to put before it."""
     texts: dict[str, str] = {}
 
     def add(header: str) -> None:
@@ -20,5 +20,6 @@ def routine_source(name: str) -> str:
                 add(needed)
             texts[header] = text
 
-    add(f"{name}.h")
+    for name in names:
+        add(f"{name}.h")
     return "\n".join(texts.values())

@@ -18,8 +18,10 @@ template <class T, class V> using Like = typename VectorOf<T, lanes_of<V>>::type
 #define CE_WHOLE_REGISTER(V) (sizeof(V) >= 16)
 #ifdef __AVX512VL__
 #define CE_AVX512(V) (sizeof(V) >= 16)
+#define CE_AVX512_ASM(...) asm(__VA_ARGS__)
 #else
 #define CE_AVX512(V) (sizeof(V) == 0)
+#define CE_AVX512_ASM(...)
 #endif
 #if defined(__FMA__) || defined(__aarch64__)
 #define CE_FUSES(V) (sizeof(V) >= 16)
@@ -140,7 +142,7 @@ template <class V, class... Rest> inline __attribute__((always_inline)) V polyno
 // x * 2^n for a whole n in [-250, 250], overflowing and underflowing as a product does.
 CE_FUNCTION scale(V x, V n) {
   if constexpr (CE_AVX512(V)) {
-    asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    CE_AVX512_ASM("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
     return x;
   } else {
     const auto biased = (BitsOf<V>)(n + (rounder + 254)), half = biased >> 1;
@@ -170,9 +172,9 @@ CE_FUNCTION expm1_in_range(V x) {
 CE_FUNCTION split(V x, V& e) {
   if constexpr (CE_AVX512(V)) {
     V m, of_x, of_m;
-    asm("vgetmantps $15, %1, %0" : "=v"(m) : "v"(x));
-    asm("vgetexpps %1, %0" : "=v"(of_x) : "v"(x));
-    asm("vgetexpps %1, %0" : "=v"(of_m) : "v"(m));
+    CE_AVX512_ASM("vgetmantps $15, %1, %0" : "=v"(m) : "v"(x));
+    CE_AVX512_ASM("vgetexpps %1, %0" : "=v"(of_x) : "v"(x));
+    CE_AVX512_ASM("vgetexpps %1, %0" : "=v"(of_m) : "v"(m));
     e = of_x - of_m;
     return m;
   } else {
@@ -239,10 +241,10 @@ CE_FUNCTION erf_by_table(V a) {
   };
   const V nearest = a + rounder / 4, t = a - (nearest - rounder / 4);
   V sum, coefficient;
-  asm("vpermps %2, %1, %0" : "=v"(sum) : "v"(nearest), "v"(table[5]));
+  CE_AVX512_ASM("vpermps %2, %1, %0" : "=v"(sum) : "v"(nearest), "v"(table[5]));
 #pragma GCC unroll 5
   for (int power = 4; power >= 0; --power) {
-    asm("vpermps %2, %1, %0" : "=v"(coefficient) : "v"(nearest), "v"(table[power]));
+    CE_AVX512_ASM("vpermps %2, %1, %0" : "=v"(coefficient) : "v"(nearest), "v"(table[power]));
     sum = fma(sum, t, coefficient);
   }
   return sum;
@@ -357,7 +359,7 @@ CE_FUNCTION atanh(V x) {
 
 CE_FUNCTION erf(V x) {
   CE_FLOATS(erf) {
-    if constexpr (sizeof(V) == 64) {
+    if constexpr (CE_AVX512(V) && sizeof(V) == 64) {
       return flip(erf_by_table(at_most(abs(x), 3.87499)), sign_of(x));
     } else {
       const V a = at_most(abs(x), 4);
@@ -457,6 +459,7 @@ CE_FUNCTION nextafter(V x, V y) {
 #undef CE_ROUND
 #undef CE_FUSES
 #undef CE_AVX512
+#undef CE_AVX512_ASM
 #undef CE_WHOLE_REGISTER
 
 }  // namespace ce

@@ -1,0 +1,90 @@
+// Checks the vector math and the routines against libm and plain loops. neon_check.py puts their source before this.
+#include <math.h>
+#include <stdio.h>
+
+#include <random>
+#include <vector>
+
+namespace {
+
+using Floats = std::vector<float>;
+std::mt19937 generator;
+int failures = 0;
+
+Floats random_floats(long count) {
+  Floats values(count);
+  for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(generator);
+  return values;
+}
+
+void report(const char* name, double error, double limit) {
+  printf("%-12s %.3g%s\n", name, error, error <= limit ? "" : "  FAILED");
+  failures += !(error <= limit);
+}
+
+void check_ulp(const char* name, ce::Vec (*ours)(ce::Vec), double (*exact)(double)) {
+  double worst = 0;
+  for (unsigned long bits = 0; bits < 1ul << 32; bits += 1 << 15) {
+    const ce::Vec x = (ce::Vec)(ce::lane_numbers() * 4099 + int(bits)), got = ours(x);
+    for (int lane = 0; lane < ce::lanes; ++lane) {
+      const double want = exact(x[lane]), ulp = ldexp(1, ilogb(fmax(fabs(want), 0x1p-126)) - 23);
+      if (got[lane] == float(want) || (isnan(got[lane]) && isnan(want))) continue;
+      worst = isfinite(got[lane] - want) ? fmax(worst, fabs(got[lane] - want) / ulp) : INFINITY;
+    }
+  }
+  report(name, worst, 4);
+}
+
+const ce::EpilogueArguments no_epilogue{nullptr, nullptr, nullptr, nullptr, nullptr, 0, nullptr, -INFINITY, INFINITY};
+
+void check_matmul(const char* name, int (*routine)(const ce::MatmulArguments*), long m, long k, long n) {
+  Floats a = random_floats(m * k), b = random_floats(n * k), c(m * n);
+  const ce::MatmulArguments of{1, m, k, n, {c.data(), 0, n, 1}, {a.data(), 0, k, 1}, {b.data(), 0, 1, k}, 0, no_epilogue};
+  double worst = routine(&of);
+  for (long i = 0; i < m * n; ++i) {
+    double sum = 0;
+    for (long j = 0; j < k; ++j) sum += double(a[i / n * k + j]) * b[i % n * k + j];
+    worst = fmax(worst, fabs(sum - c[i]));
+  }
+  report(name, worst, 2e-5);
+}
+
+void check_convolution(const char* name, int (*routine)(const ce::ConvolutionArguments*), long groups, long width) {
+  const long side = 9, channels = groups * width;
+  Floats x = random_floats(side * side * channels), w = random_floats(channels * width * 9), y(x.size());
+  const ce::Axis axis{side, side, 3, 1, 1, 1};
+  const ce::Images input{x.data(), 0, 1, side * channels, channels}, output{y.data(), 0, 1, side * channels, channels};
+  const ce::Images filters{w.data(), width * 9, 9, 3, 1};
+  const ce::ConvolutionArguments of{1, groups, width, width, axis, axis, output, input, filters, 0, 0, no_epilogue};
+  double worst = routine(&of);
+  for (long i = 0; i < long(y.size()); ++i) {
+    const long channel = i % channels;
+    double sum = 0;
+    for (long term = 0; term < width * 9; ++term) {
+      const long row = i / channels / side + term % 9 / 3 - 1, column = i / channels % side + term % 3 - 1;
+      if (row >= 0 && row < side && column >= 0 && column < side)
+        sum += double(*input.at(0, channel / width * width + term / 9, row, column)) * w[channel * width * 9 + term];
+    }
+    worst = fmax(worst, fabs(sum - y[i]));
+  }
+  report(name, worst, 2e-5);
+}
+
+}  // namespace
+
+#define CHECK_ULP(name, exact) \
+  check_ulp(#name, [](ce::Vec x) { return ce::name(x); }, [](double x) { return exact(x); })
+#define CHECK(name) CHECK_ULP(name, ::name)
+
+int main() {
+  CHECK(sqrt), CHECK(floor), CHECK(ceil), CHECK(trunc), CHECK_ULP(round, rint);
+  CHECK(exp), CHECK(exp2), CHECK(expm1), CHECK(log), CHECK(log2), CHECK(log10), CHECK(log1p), CHECK(erf);
+  CHECK(sin), CHECK(cos), CHECK(tan), CHECK(asin), CHECK(acos), CHECK(atan);
+  CHECK(sinh), CHECK(cosh), CHECK(tanh), CHECK(asinh), CHECK(acosh), CHECK(atanh);
+  check_matmul("matmul", ce_matmul, 37, 150, 61);
+  check_matmul("thin_matmul", ce_thin_matmul, 5, 150, 61);
+  check_convolution("convolution", ce_convolution, 2, 19);
+  check_convolution("winograd", ce_winograd, 2, 19);
+  check_convolution("depthwise", ce_depthwise, 19, 1);
+  return failures;
+}
