@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiler.loops.index import NO_AXES, Axis, Indirect, Size, atoms_of, axes_of, never_negative
+from compiler.loops.index import NO_AXES, Axis, Indirect, Size, atoms_of, axes_of, fits_int32, never_negative, terms_of
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64)
@@ -240,6 +240,10 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
         return value
     if value.op == "const" and (dtype.is_floating_point or not value.dtype.is_floating_point):
         return const(value.detail, dtype)
+    if value.op == "index" and fits_int32(value.detail):
+        if dtype in (torch.int32, torch.int64):
+            return index_value(value.detail, dtype)
+        value = index_value(value.detail, torch.int32)
     if value.op == "cast" and value.args[0].dtype == dtype and dtype in HALVES and value.dtype in FLOATS:
         return value.args[0]
     if (dtype in HALVES or value.dtype in HALVES) and torch.float32 not in (dtype, value.dtype):
@@ -275,6 +279,8 @@ def apply(op: str, *operands: Expr | Scalar) -> Expr:
         return simpler
     if op in _FOLDED and args[0].op == args[1].op == "const":
         return const(_FOLDED[op](args[0].detail, args[1].detail), torch.bool if op in COMPARISONS else dtype)
+    if dtype == torch.int64 and op in _FOLDED and (folded := _as_index_arithmetic(op, *args)) is not None:
+        return folded
     if op in ("mul", "div") and args[1].op == "const" and args[1].detail == 1:
         return args[0]
     return node(op, torch.bool if op in COMPARISONS else dtype, args)
@@ -301,6 +307,23 @@ def reads(roots: Iterable[Expr]) -> list[Expr]:
 def _operands(operands: tuple[Expr | Scalar, ...]) -> tuple[Expr, ...]:
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     return tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
+
+
+def _as_index_arithmetic(op: str, left: Expr, right: Expr) -> Expr | None:
+    """Arithmetic on ranges stays index arithmetic, so a causal mask needs no int64 lanes and `x[i + 1]` no gather."""
+    if not (_is_small_index(left) and _is_small_index(right)):
+        return None
+    a, b = left.detail, right.detail
+    if op in ("lt", "le"):
+        return holds(b - a - int(op == "lt"))
+    if op in ("eq", "ne"):
+        return within(a - b, 0, 1) if op == "eq" else ~within(a - b, 0, 1)
+    return None if op == "mul" and left.op == right.op else index_value(_FOLDED[op](a, b))
+
+
+def _is_small_index(value: Expr) -> bool:
+    """Small coefficients keep the arithmetic far from overflow, where values wrap and indices do not."""
+    return value.op in ("index", "const") and all(abs(weight) < 2**24 for weight in terms_of(value.detail).values())
 
 
 def _simplify_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:

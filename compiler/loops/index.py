@@ -321,6 +321,12 @@ def bounds(index: Size) -> tuple[float, float]:
     return low, high
 
 
+def fits_int32(index: Size) -> bool:
+    """Whether the value is known to fit, with room to add or subtract one."""
+    low, high = bounds(index)
+    return low > -(2**31) and high < 2**31 - 1
+
+
 def never_negative(index: Size) -> bool:
     """Whether `index >= 0` can be proved."""
     low = bounds(index)[0]

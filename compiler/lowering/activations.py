@@ -1,4 +1,7 @@
-"""Activation functions and their gradients."""
+"""Activation functions and their gradients.
+
+At NaN, a few of eager's gradients differ between its vector loops and their scalar tails. These follow the loops.
+"""
 
 import math
 
@@ -51,7 +54,7 @@ def hardtanh(x: Expr, low: Value = -1, high: Value = 1) -> Expr:
 
 @pointwise("hardtanh_backward")
 def hardtanh_backward(grad: Expr, x: Expr, low: Expr, high: Expr) -> Expr:
-    return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
 
 
 @pointwise("leaky_relu", "_prelu_kernel")
@@ -165,7 +168,7 @@ def hardswish(x: Expr) -> Expr:
 
 @pointwise("hardswish_backward")
 def hardswish_backward(grad: Expr, x: Expr) -> Expr:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @pointwise("hardshrink", round_scalars=True)
@@ -180,7 +183,7 @@ def softshrink(x: Expr, limit: Value = 0.5) -> Expr:
 
 @pointwise("hardshrink_backward", "softshrink_backward", round_scalars=True)
 def shrink_backward(grad: Expr, x: Expr, limit: Expr) -> Expr:
-    return where(absolute(x) <= limit, 0, grad)
+    return where(absolute(x) > limit, grad, 0)
 
 
 def log_sigmoid(x: Expr) -> Expr:

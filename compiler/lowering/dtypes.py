@@ -7,7 +7,7 @@ import torch
 
 from compiler.loops import expr as ops
 from compiler.loops.expr import Expr, Real
-from compiler.loops.index import Index, Size, bounds
+from compiler.loops.index import Index, Size, fits_int32
 from compiler.loops.program import Array
 from compiler.lowering.registry import Declined
 
@@ -23,7 +23,7 @@ def scalar(number: Number, dtype: torch.dtype) -> Expr:
     if isinstance(number, Real):
         return ops.real(number).to(dtype)
     if isinstance(number, Index):
-        return ops.index_value(number, dtype if dtype == torch.int32 else position_dtype(number)).to(dtype)
+        return ops.index_value(number, torch.int32 if dtype == torch.int32 else torch.int64).to(dtype)
     if not isinstance(number, int | float):
         raise Declined(f"kernels do not handle {type(number).__name__} numbers")
     if isinstance(number, float) and dtype in ops.INTEGERS and not math.isfinite(number):
@@ -33,8 +33,7 @@ def scalar(number: Number, dtype: torch.dtype) -> Expr:
 
 def position_dtype(largest: Size) -> torch.dtype:
     """int32 where an index is known to fit it, since int64 values halve the lanes of a float32 kernel."""
-    low, high = bounds(largest)
-    return torch.int32 if low > -(2**31) and high < 2**31 - 1 else torch.int64
+    return torch.int32 if fits_int32(largest) else torch.int64
 
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:

@@ -8,11 +8,11 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size, unflatten
+from compiler.loops.index import Size, product, unflatten
 from compiler.loops.program import Array, Map
 from compiler.loops.rewrite import Rewriter
 from compiler.lowering.dtypes import position_dtype, scalar
-from compiler.lowering.op import Op, replaced, wrap_dim
+from compiler.lowering.op import Op, broadcast, replaced, wrap_dim
 from compiler.lowering.registry import Declined, lowers
 from compiler.lowering.views import flat_position, picked, reshape
 
@@ -90,12 +90,6 @@ def index(op: Op, x: Array, indices: Sequence[Array | None]) -> Array:
     return picked(op, x, AdvancedIndex(op, x, indices).place)
 
 
-@lowers("embedding")
-def embedding(op: Op, table: Array, ids: Array, *gradient_options: Any) -> Array:
-    row = checked_positions(op, ids, table.shape[0])
-    return picked(op, table, lambda at: (row(at[: len(ids.shape)]), *at[len(ids.shape) :]))
-
-
 @lowers("index_select")
 def index_select(op: Op, x: Array, dim: int, index: Array) -> Array:
     x, index, dim = at_least_1d(op, x), at_least_1d(op, index), wrap_dim(dim, x)
@@ -119,20 +113,34 @@ def take(op: Op, x: Array, index: Array) -> Array:
     return picked(op, x, lambda at: unflatten(position(at), x.shape))
 
 
+def _selected_so_far(op: Op, mask: Array, shape: Sequence[Size]) -> Array:
+    """For each element of the broadcast mask, in row-major order: how many are true up to and including it."""
+    flags = op.map(shape, lambda at: broadcast(mask, at, torch.int64))
+    return op.scan("sum", [flags.numel], 0, reshape(op, flags, [flags.numel]).read)
+
+
 @lowers("masked_scatter")
 def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array | None:
-    """The k-th selected element is the k-th of `source`, and a running count of the mask gives k."""
     if 0 in op.shape:
         return None
-    count = op.map(op.shape, lambda at: mask[at[len(at) - len(mask.shape) :]].to(torch.int64))
-    flat = reshape(op, count, [count.numel])
-    taken = op.scan("sum", flat.shape, 0, flat.read)
-    enough = taken[(flat.numel - 1,)] <= scalar(source.numel, torch.int64)
+    taken = _selected_so_far(op, mask, op.shape)
+    enough = taken[(taken.numel - 1,)] <= scalar(source.numel, torch.int64)
     op.require((), lambda _: enough, "masked_scatter has too few elements in its source")
 
     def element(at: Coords) -> Expr:
         position = ops.indirect(taken[(flat_position(at, op.shape),)] - 1, source.numel)
-        old = x[at[len(at) - len(x.shape) :]]
-        return ops.where(count[at].to(torch.bool), source[unflatten(position, source.shape)], old)
+        new = source[unflatten(position, source.shape)]
+        return ops.where(broadcast(mask, at, torch.bool), new, broadcast(x, at, op.dtype))
 
     return op.map(op.shape, element)
+
+
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(op: Op, grad: Array, mask: Array, source_shape: Any) -> Array:
+    taken, zeros = _selected_so_far(op, mask, grad.shape), op.zeros([product(op.shape)], op.dtype)
+
+    def update(at: Coords) -> tuple[Coords, Expr, Expr]:
+        position = ops.indirect(taken[(flat_position(at, grad.shape),)] - 1, zeros.numel)
+        return (position,), grad[at], broadcast(mask, at, torch.bool)
+
+    return op.scatter(zeros, grad.shape, update)

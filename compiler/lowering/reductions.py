@@ -1,4 +1,4 @@
-"""Sums, extremes and their positions, variances and vector norms."""
+"""Sums, extremes and their positions, and variances."""
 
 import functools
 import math
@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from compiler.loops import expr as ops
 from compiler.loops.build import Coords
-from compiler.loops.expr import Expr, eq, ne, where
+from compiler.loops.expr import Expr, eq, where
 from compiler.loops.index import minimum
 from compiler.loops.program import Array, Combine
 from compiler.lowering.dtypes import Number, is_nan, ordered, position_dtype, scalar, widened
@@ -122,33 +121,6 @@ def _spread(root: bool, op: Op, x: Array, dim: Dims = None, correction: Number |
 for _name, _root in (("var", False), ("std", True)):
     lowers(f"{_name}.correction")(functools.partial(_spread, _root))
     lowers(f"{_name}_mean.correction")(functools.partial(_spread_and_mean, _root))
-
-
-@lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
-def vector_norm(
-    op: Op, x: Array, order: Number | None = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
-) -> Array:
-    order = 2 if order is None else order
-    rows = Rows.along(op, x, dim)
-    if not isinstance(order, int | float):
-        raise Declined("the order of the norm changes between calls")
-    if rows.length == 0 and (order < 0 or order == math.inf):
-        raise Declined("an empty tensor has no norm of this order")
-
-    def magnitude(at: Coords) -> Expr:
-        return absolute(x[at].to(op.wide))
-
-    if order == 0:
-        return rows.sum(lambda at: ne(magnitude(at), 0).to(op.wide))
-    if math.isinf(order) or rows.length == 1:
-        return rows.reduce("max" if order > 0 else "min", magnitude)
-    if order == 1:
-        return rows.sum(magnitude)
-    if order == 2:
-        squares = rows.sum(lambda at: x[at].to(op.wide) * x[at].to(op.wide))
-        return rows.map(lambda at: sqrt(squares[at]))
-    powers = rows.sum(lambda at: ops.apply("pow", magnitude(at), order))
-    return rows.map(lambda at: ops.apply("pow", powers[at], 1 / order))
 
 
 @lowers("logsumexp")

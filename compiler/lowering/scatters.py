@@ -169,18 +169,3 @@ def put(op: Op, x: Array, index: Array, source: Array, accumulate: bool = False)
     values = reshape(op, source, index.shape)
     reduce = "sum" if accumulate else None
     return _update(op, x, index.shape, lambda at: unflatten(position(at), x.shape), values.read, reduce)
-
-
-@lowers("embedding_dense_backward")
-def embedding_backward(op: Op, grad: Array, ids: Array, rows: Size, padding_id: Size, by_frequency: bool) -> Array:
-    row = checked_positions(op, ids, op.shape[0])
-    if by_frequency:
-        one = ops.const(1, op.wide)
-        counts = op.scatter(op.zeros(op.shape[:1], op.wide), ids.shape, lambda at: ((row(at),), one, ops.TRUE), "sum")
-
-    def update(at: Coords) -> tuple[Coords, Expr, Expr]:
-        token, value = at[:-1], grad[at].to(op.wide)
-        counted = ops.TRUE if padding_id == -1 else ops.ne(ids[token], scalar(padding_id, ids.dtype))
-        return (row(token), at[-1]), value / counts[(row(token),)] if by_frequency else value, counted
-
-    return op.scatter(op.zeros(op.shape, op.wide), grad.shape, update, "sum")
