@@ -21,6 +21,14 @@ class ReportError(CompilerError, ValueError):
     """A saved report cannot be read, or a table does not exist."""
 
 
+class ExportError(CompilerError):
+    """A model cannot be exported, or an exported file cannot be loaded here."""
+
+
+class ArgumentError(CompilerError, ValueError, TypeError):
+    """An exported model was called with other arguments than it was exported for."""
+
+
 class CheckFailed(CompilerError):
     """A compiled graph met an index or a divisor that eager rejects. None of its inputs has been written."""
 
