@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from compiler.records.errors import ReportError
@@ -16,18 +17,18 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
         if asked.exists() and not asked.is_file():
             asked.write_bytes(data)  # a pipe or a device must not be replaced; a folder raises here
         else:
-            _replace(asked.resolve(), data)
+            replace_file(asked.resolve(), [data])
     except OSError as error:
         raise ReportError(f"cannot write {asked}: {error.strerror or error}") from error
     return asked
 
 
-def _replace(target: Path, data: bytes) -> None:
+def replace_file(target: Path, pieces: Iterable[bytes | memoryview]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
