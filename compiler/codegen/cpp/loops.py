@@ -21,7 +21,8 @@ from compiler.codegen.cpp.values import Values
 from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
 from compiler.loops.build import identity
 from compiler.loops.expr import Expr, Real
-from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along, substitute
+from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along
+from compiler.loops.rewrite import Rewriter
 from compiler.schedule.cost import own_cost
 from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store, Sweep
 
@@ -31,6 +32,8 @@ TASKS_PER_THREAD = 16
 CHUNK = 2048
 # Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
 WIDEST_STRIP = 32
+# Prefetching two tiles ahead took a quarter off a 1500 x 1500 transposed add; one tile ahead, a sixth.
+TILES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class _Nest:
         tiles = {load: values.new_name("tile") for load in self._plan.tiled}
         for load, name in tiles.items():
             (offset,) = load.detail.coords
-            corner = substitute(offset, lambda atom: Axis(across.extent, "start") if atom is across else atom)
+            corner = Rewriter({across: Axis(across.extent, "start")}).index(offset)
             stride = stride_along(offset, axis)
             assert stride is not None
             source = f"{self._parameters[load.detail.source]} + {values.index(corner)}"
@@ -109,6 +112,24 @@ class _Nest:
         with self._blocks.nested(f"for (i64 {across} = start; {across} < stop; ++{across}) {{", [across]) as block:
             block.known |= {load: f"{name}[{across} - start]" for load, name in tiles.items()}
             self._store(self._kernel.stores)
+            self._prefetch_tiles(across)
+
+    def _prefetch_tiles(self, across: Axis) -> None:
+        """A tile touches more rows at once than the hardware follows, so each row fetches a line of a later tile."""
+        axis, ahead = self._vector_axis, TILES_AHEAD * self._plan.lanes
+        start = Axis(across.extent, "start")
+        accesses = [
+            (load.detail.source, load.detail.coords[0], load) for load in self._kernel.loads if not load.children
+        ]
+        for buffer, offset, load in accesses + [(store.buffer, store.offset, None) for store in self._kernel.stores]:
+            if load in self._plan.tiled:
+                later = {axis: axis + ahead + across - start, across: start + self._plan.lanes - 1}
+            elif stride_along(offset, axis) == 1 and stride_along(offset, across) not in (0, None):
+                later = {axis: axis + ahead}
+            else:
+                continue
+            address = f"{self._parameters[buffer]} + {self._values.index(Rewriter(later).index(offset))}"
+            self._blocks.line(f"__builtin_prefetch({address});")
 
     def _rows(self, keep: dict[Expr, Sweep]) -> None:
         kernel, axis, values = self._kernel, self._plan.axis, self._values
@@ -185,7 +206,7 @@ class _Nest:
             dtype, name = accumulator.value.dtype, self._values.new_name(accumulator.combine)
             held = self._values.vector_type(dtype) if self._plan.axis else scalar_type(dtype)
             kind, empty = (
-                _accumulator_type(accumulator, held),
+                _accumulator_type(accumulator, held, self._plan.axis in self._kernel.inner),
                 self._values.vector(identity(accumulator.combine, dtype)),
             )
             if slot:
@@ -285,10 +306,12 @@ class _Nest:
         self._values.lanes = ""
 
 
-def _accumulator_type(accumulator: Accumulator, held: str) -> str:
+def _accumulator_type(accumulator: Accumulator, held: str, along_rows: bool) -> str:
     dtype, combine = accumulator.value.dtype, accumulator.combine
     if dtype == torch.bool:
         return f"Total<{held}, {'Or' if combine in ('sum', 'max') else 'And'}>"
+    if along_rows and (dtype, combine) == (torch.float32, "sum"):
+        return f"RowSum<{held}>"
     op = {"sum": "Add", "prod": "Multiply", "max": "Larger", "min": "Smaller"}[combine]
     if combine in ("max", "min"):
         return f"{'Extreme' if dtype.is_floating_point else 'Total'}<{held}, {op}>"

@@ -64,6 +64,20 @@ template <class Op> struct WideTotal<float, Op> : Total<double, Op> {
   CE_INLINE float value() const { return this->total; }
 };
 
+// Along a row, eight vectors are summed as floats before they are widened. That costs less than eager's cascade,
+// whose first level is longer, and loses less.
+template <class V> struct RowSum {
+  WideTotal<V, Add> done;
+  V recent;
+  u32 count;
+  CE_INLINE void start(V zero) { done.start(zero), recent = zero, count = 0; }
+  CE_INLINE void add(V x) {
+    recent += x;
+    if (__builtin_expect(++count % 8 == 0, 0)) done.add(recent), recent = V{};
+  }
+  CE_INLINE float fold() { return done.add(recent), done.fold(); }
+};
+
 // The largest or smallest float. NaNs are noted on the side, which keeps them off the critical path.
 template <class V, class Op> struct Extreme {
   V best, nan;
