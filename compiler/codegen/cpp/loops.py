@@ -20,7 +20,7 @@ from compiler.codegen.cpp.types import STORED, scalar_type
 from compiler.codegen.cpp.values import Values
 from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
 from compiler.loops.build import identity
-from compiler.loops.expr import Expr, Real
+from compiler.loops.expr import ELEMENTARY, Expr, Real
 from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.cost import own_cost
@@ -34,6 +34,9 @@ CHUNK = 2048
 WIDEST_STRIP = 32
 # Prefetching two tiles ahead took a quarter off a 1500 x 1500 transposed add; one tile ahead, a sixth.
 TILES_AHEAD = 2
+# Data that outgrows L2 is fetched this many elements ahead, which took a quarter off a gated SiLU.
+STREAMED_POINTS = 1 << 19
+STREAM_AHEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -93,10 +96,28 @@ class _Nest:
                 self._through_tiles(across)
         elif self._task_count(self._others) < self._enough_tasks and hint(axis.extent) > CHUNK:
             with self._tasks(self._others, axis, CHUNK), self._vectors(axis, "start", "stop"):
-                self._store(self._kernel.stores)
+                self._stream()
         else:
             with self._tasks(self._others), self._vectors(axis):
-                self._store(self._kernel.stores)
+                self._stream()
+
+    def _stream(self) -> None:
+        """An elementary function fills the reorder window, so the loads behind it start too late to hide a miss."""
+        kernel = self._kernel
+        self._store(kernel.stores)
+        if kernel.points >= STREAMED_POINTS and any(expr.op in ELEMENTARY for expr in kernel.exprs if expr.axes):
+            for load in kernel.loads:
+                (offset,) = load.detail.coords
+                if (
+                    not load.children
+                    and load.axes == set(kernel.outer)
+                    and stride_along(offset, self._vector_axis) == 1
+                ):
+                    self._prefetch(load.detail.source, offset + STREAM_AHEAD)
+
+    def _prefetch(self, buffer: Buffer, offset: Size, into_l2: bool = False) -> None:
+        address = f"{self._parameters[buffer]} + {self._values.index(offset)}"
+        self._blocks.line(f"__builtin_prefetch({address}{', 0, 2' if into_l2 else ''});")
 
     def _through_tiles(self, across: Axis) -> None:
         axis, values = self._vector_axis, self._values
@@ -128,8 +149,7 @@ class _Nest:
                 later = {axis: axis + ahead}
             else:
                 continue
-            address = f"{self._parameters[buffer]} + {self._values.index(Rewriter(later).index(offset))}"
-            self._blocks.line(f"__builtin_prefetch({address});")
+            self._prefetch(buffer, Rewriter(later).index(offset))
 
     def _rows(self, keep: dict[Expr, Sweep]) -> None:
         kernel, axis, values = self._kernel, self._plan.axis, self._values
@@ -169,8 +189,7 @@ class _Nest:
             (offset,) = load.detail.coords
             step = stride_along(offset, self._kernel.outer[-1])
             if not load.children and step not in (0, None) and stride_along(offset, self._vector_axis) == 1:
-                address = f"{self._parameters[load.detail.source]} + {self._values.index(offset + step)}"
-                self._blocks.line(f"__builtin_prefetch({address}, 0, 2);")
+                self._prefetch(load.detail.source, offset + step, into_l2=True)
 
     def _columns(self) -> None:
         kernel, axis, values, lanes = self._kernel, self._vector_axis, self._values, self._plan.lanes
