@@ -65,7 +65,7 @@ class History:
         if self.rank is not None:
             blank["rank"] = self.rank
         blank |= dict.fromkeys(columns_of(table))
-        provided = (row for provider in self._providers.get(table, ()) for row in provider())
+        provided = [row for provider in self._providers.get(table, ()) for row in provider()]
         return [blank | row for row in itertools.chain(self._rows.get(table, ()), provided)]
 
 

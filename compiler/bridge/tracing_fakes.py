@@ -1,0 +1,187 @@
+"""Fake tensors and symbolic sizes, as the tracer makes and reads them."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+__all__ = ["FakeTensor"]
+
+# The op needs the values in a tensor, which a fake does not have.
+NEEDS_DATA = (fake_tensor.DataDependentOutputException,)
+SIZE_NEEDS_DATA = (fake_tensor.DynamicOutputShapeException,)
+NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+_META = torch.device("meta")
+storage_id = torch._C._storage_id
+
+
+class _NotALeaf(torch.autograd.Function):
+    """Gives a tensor a history, and leaves its storage and strides alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:  # type: ignore[override]
+        return None, None
+
+
+class _OtherThreads(logging.Filter):
+    """FakeTensorMode logs a traceback for each op that fails. For the tracer that is a break, not an error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread = threading.get_ident()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.thread != self.thread
+
+
+class Fakes:
+    """One FakeTensorMode. It has no ShapeEnv, and so no sympy in its path, until the first symbol is made."""
+
+    def __init__(self) -> None:
+        self.mode = FakeTensorMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
+        self._quiet = _OtherThreads()
+        self._anchor: torch.Tensor | None = None
+
+    @property
+    def shape_env(self) -> Any:
+        return self.mode.shape_env
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        fake_tensor.log.addFilter(self._quiet)
+        try:
+            with self.mode:
+                if self.shape_env is None:
+                    return function(*args, **kwargs)
+                with torch._C._EnablePythonDispatcher():
+                    return function(*args, **kwargs)
+        finally:
+            fake_tensor.log.removeFilter(self._quiet)
+
+    def tensor(
+        self,
+        shape: Sequence[Any],
+        strides: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        storage: torch.UntypedStorage | None = None,
+        offset: int = 0,
+    ) -> FakeTensor:
+        if storage is None:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+        else:
+            meta = torch.empty(0, dtype=dtype, device=_META).set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+        return FakeTensor(self.mode, meta, device)
+
+    def require_grad(self, fake: torch.Tensor, leaf: bool) -> None:
+        if leaf:
+            fake.requires_grad_()
+            return
+        if self._anchor is None:
+            self._anchor = torch.empty((), device=_META, requires_grad=True)
+        with torch.enable_grad():
+            _NotALeaf.apply(fake, self._anchor)
+
+    def symbol(self, value: int | float, name: str, is_size: bool) -> Any:
+        """A new SymInt or SymFloat. A size is at least 2; any other number can be anything."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        if self.shape_env is None:
+            self.mode.shape_env = ShapeEnv(
+                allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+            )
+            self.mode.static_shapes = False
+        env, source = self.shape_env, ConstantSource(name)
+        create = env.create_symbol if is_size else env.create_unspecified_symbol
+        symbol = create(value, source, DimDynamic.DYNAMIC)
+        return (env.create_symfloatnode if type(value) is float else env.create_symintnode)(symbol, hint=value)
+
+    def conditions(self, start: int) -> list[Any]:
+        """What has been assumed about the symbols, from the `start`th assumption on, as sympy expressions."""
+        return [] if self.shape_env is None else [guard.expr for guard in self.shape_env.guards[start:]]
+
+
+def meta_storage(size_in_bytes: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size_in_bytes, device=_META)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def known_value(fake: Any) -> torch.Tensor | None:
+    """The real tensor behind a small fake that was computed from constants alone."""
+    return fake.constant
+
+
+def forget_value(fake: Any) -> None:
+    if fake.constant is not None:
+        fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
+        fake.constant = None
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression of a SymInt, with all that has been learnt about its symbols put in."""
+    return number.node.expr
+
+
+def symbol_of(number: Any) -> Any:
+    """The symbol that a SymInt or SymFloat was made with."""
+    return number.node._expr
+
+
+def hint_of(number: Any) -> Any:
+    return number.node.hint
+
+
+def as_python(expression: Any, name_of: Callable[[Any], str]) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: Any) -> str:
+            return name_of(symbol)
+
+    return Printer().doprint(expression)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a graph can take this tensor: dense, with no behaviour of its own."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        has_function = kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        if has_function or kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
+            return False
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return not (wrapped or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def marked_dimensions(tensor: torch.Tensor) -> set[int]:
+    """The dimensions marked by `compiler.mark_dynamic`, or by torch's functions of the same purpose."""
+    marks = vars(tensor)
+    return {dim for name in _MARKS if name in marks for dim in marks[name]}
+
+
+def mark_dimension(tensor: torch.Tensor, dim: int) -> None:
+    vars(tensor).setdefault(_MARKS[0], set()).add(dim)
+
+
+_MARKS = ("_compiler_dynamic_dims", "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+
+
+def graph_module(graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """A GraphModule that writes its Python only if someone asks for it."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    return _LazyGraphModule(torch.nn.Module(), graph)

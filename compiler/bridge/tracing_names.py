@@ -1,0 +1,119 @@
+"""The private functions and attributes of torch that the tracer must recognise when a program reaches them."""
+
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+import torch.optim.optimizer as optimizer_module
+from torch.nn.modules import module as module_module
+from torch.optim.optimizer import _get_value
+
+TensorBase = torch._C.TensorBase
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OPERATOR_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
+LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
+CustomOp = torch._library.custom_ops.CustomOpDef
+FunctionBase = torch._C._FunctionBase
+
+MODULE_GLOBALS = vars(module_module)
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOK_PREFIX = "_global"
+call_with_hooks = torch.nn.Module._call_impl
+
+DISABLED_MARK = "_torchdynamo_disable"
+CONSTANT_MARK = "_dynamo_marked_constant"
+COMPILED_ORIGINAL = "_torchdynamo_orig_callable"
+COMPILED_WRAPPER = "_torchdynamo_wrapper_id"
+LAZILY_DISABLED_CODE = torch._disable_dynamo(lambda: None).__code__
+GRAPH_BREAK = ("torch._dynamo.decorators", "graph_break")
+# Hints to Dynamo, which change nothing that a program can see.
+DYNAMO_HINTS = {
+    ("torch._dynamo.decorators", name)
+    for name in ("mark_static", "mark_static_address", "mark_dynamic", "maybe_mark_dynamic", "mark_unbacked")
+}
+
+optimizer_step_value = _get_value
+OPTIMIZER_FILE = optimizer_module.__file__
+
+IS_COMPILING = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch._utils.is_compiling)
+# Calls that give None or False whenever a graph may be compiled at all; the guards on modes see to that.
+ALWAYS_NONE = (torch._C._get_tracing_state, torch._C._log_api_usage_once, torch._C._functorch.peek_interpreter_stack)
+ALWAYS_FALSE = (
+    torch._C._is_tracing,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_torch_function_mode_enabled,
+    torch.jit.is_tracing,
+    torch.jit.is_scripting,
+)
+HAS_TORCH_FUNCTION = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+)
+# Reads of settings, with no effects: the guards call them again.
+SETTINGS = (
+    torch.get_default_dtype,
+    torch.get_default_device,
+    torch.get_num_threads,
+    torch.is_anomaly_enabled,
+    torch.are_deterministic_algorithms_enabled,
+    torch.get_float32_matmul_precision,
+    torch.cuda.is_available,
+    torch.cuda.device_count,
+    torch.cuda.is_bf16_supported,
+    torch.cuda.get_device_capability,
+    torch.cuda.current_device,
+    torch.xpu.is_available,
+    torch.backends.mps.is_available,
+    torch.amp.is_autocast_available,
+    torch._C._is_autocast_available,
+    torch._C._get_privateuse1_backend_name,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_default_device,
+    torch.distributed.is_available,
+    *(
+        getattr(torch.distributed, name)
+        for name in ("is_initialized", "get_rank", "get_world_size")
+        if hasattr(torch.distributed, name)
+    ),
+)
+PURE = (
+    torch.promote_types,
+    torch.can_cast,
+    torch.broadcast_shapes,
+    torch._C._nn._parse_to,
+    torch.nn._reduction.get_enum,
+)
+ASSERT, CHECKS = torch._assert, (torch._check, torch._check_value, torch._check_index)
+CHECK_WITH = torch._check_with
+CHECK_ALL, CHECK_ALL_WITH = torch._check_tensor_all, torch._check_tensor_all_with
+assert_in_graph = torch._assert_async
+
+
+def operator_functions() -> Iterator[Any]:
+    """Every function of torch that stands for ops on tensors, and so becomes one node of a captured graph."""
+    native = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
+    for namespace in native:
+        for name in dir(namespace):
+            if type(function := getattr(namespace, name)) is BuiltinFunctionType and not name.endswith("__"):
+                yield function
+                if type(public := vars(torch).get(name)) is BuiltinFunctionType:
+                    yield public
+    for module in (torch.nn.functional, torch.functional):
+        for name, function in vars(module).items():
+            is_ours = type(function) is FunctionType and function.__module__ in (module.__name__, "torch._jit_internal")
+            if is_ours and not name.startswith(("_", "boolean_dispatch")):
+                yield function
+
+
+def custom_operator(definition: Any) -> Any:
+    return definition._opoverload
+
+
+def is_collective(operator: Any) -> bool:
+    name = operator._qualified_op_name if type(operator) is torch._ops.OpOverloadPacket else operator._name
+    return "c10d" in name.partition("::")[0] or name.startswith("profiler::")

@@ -1,0 +1,202 @@
+"""Running a compiled callable: the hot path, and the walk from segment to segment when graphs break."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from compiler.bytecode.concrete import Concrete, outcome_of
+from compiler.bytecode.frames import Frame
+from compiler.bytecode.machine import Raised
+from compiler.driver import logs
+from compiler.driver.journal import Journal
+from compiler.driver.segments import Entry, Place, Segments, break_error
+from compiler.driver.signatures import signature_of
+from compiler.guards.writer import Miss
+from compiler.records.errors import CheckFailed, CompilerError
+from compiler.records.history import History
+from compiler.records.options import Options
+from compiler.tracer.breaks import GiveUp, Stop
+from compiler.tracer.capture import Call, Detour, definition_of
+from compiler.tracer.markers import is_tracing
+
+LIVE: "weakref.WeakSet[Compiled]" = weakref.WeakSet()  # for `reset`
+
+
+class Compiled:
+    """One callable under one set of options. `history.live` is a weak reference to this."""
+
+    def __init__(self, target: Callable[..., Any], options: Options) -> None:
+        self.target = target
+        self.options = options
+        self.history = History(options.name or name_of_callable(target))
+        self.history.live = weakref.ref(self)
+        self.journal = Journal(self.history)
+        self.segments = Segments(options, self.journal)
+        self.start = self.place_for(target)
+        LIVE.add(self)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return sorted(
+            (entry for place in self.segments.places for entry in place.entries), key=lambda entry: entry.compilation
+        )
+
+    def place_for(self, target: Callable[..., Any]) -> Place:
+        name = f"{type(target).__name__}.forward" if isinstance(target, torch.nn.Module) else name_of_callable(target)
+        return self.segments.new_place(name, definition_of(target))
+
+    def caller(self, target: Callable[..., Any], place: Place) -> Callable[..., Any]:
+        """The function that users call. Its first loop is the whole hot path."""
+        entries, record, numbers, clock = (
+            place.entries,
+            self.journal.calls.append,
+            self.journal.call_numbers,
+            time.perf_counter,
+        )
+
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if is_tracing():
+                return target(*args, **kwargs)
+            started = clock()
+            for entry in entries:
+                result = entry.function(target, args, kwargs)
+                if result is not Miss:
+                    if type(result) is Detour:
+                        return _Walk(self, place, Call(target, args, kwargs), started).run(entry, result)
+                    signature = entry.signature or signature_of(args, kwargs)
+                    record((next(numbers), "hit", entry.compilation, signature, clock() - started))
+                    return result
+            return _Walk(self, place, Call(target, args, kwargs), started).run(None, Miss)
+
+        functools.update_wrapper(compiled, target, updated=("__dict__",) if type(target) is FunctionType else ())
+        compiled.__dict__[_OWNER] = (weakref.ref(compiled), self)
+        return compiled
+
+
+_OWNER = "_compiler_compiled"
+
+
+def compiled_of(candidate: object) -> Compiled | None:
+    """The state behind something that `compile` returned, or None for anything else."""
+    function = (
+        candidate.__call__ if isinstance(candidate, torch.nn.Module) else getattr(candidate, "__func__", candidate)
+    )
+    # Decorators copy a function's attributes to their wrappers, so the mark says whose it is.
+    reference, compiled = vars(function).get(_OWNER, (None, None)) if type(function) is FunctionType else (None, None)
+    return compiled if reference is not None and reference() is function else None
+
+
+def name_of_callable(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    name = None if isinstance(target, torch.nn.Module) else getattr(target, "__name__", None)
+    return name if isinstance(name, str) else type(target).__name__
+
+
+class _Walk:
+    """One call that needs more than the hot path."""
+
+    def __init__(self, compiled: Compiled, place: Place, call: Call, started: float) -> None:
+        self._segments, self._journal = compiled.segments, compiled.journal
+        self._first_place, self._call, self._started = place, call, started
+        self._outcome = "hit"
+        self._compilation: int | None = None
+
+    def run(self, entry: Entry | None, result: Any) -> Any:
+        __tracebackhide__ = True
+        signature = signature_of(self._call.args, self._call.kwargs)
+        try:
+            return self._from_start(entry, result)
+        finally:
+            journal, seconds = self._journal, time.perf_counter() - self._started
+            journal.calls.append((next(journal.call_numbers), self._outcome, self._compilation, signature, seconds))
+
+    def _from_start(self, entry: Entry | None, result: Any) -> Any:
+        __tracebackhide__ = True
+        place, call = self._first_place, self._call
+        if entry is None:
+            entry, result = self._enter(place, call, tuple(call))
+        if entry is not None:
+            self._compilation = entry.compilation
+            if type(result) is not Detour:
+                return result
+            if result.frames is not None:
+                return outcome_of(self._through_breaks, entry, result.frames)
+        self._leave_to_eager(place, entry, result)
+        if self._outcome == "hit":
+            self._outcome = "uncompiled"
+        result = call.target(*call.args, **call.kwargs)
+        if entry is not None and entry.stop is not None and self._segments.options.fullgraph:
+            raise break_error(entry.stop)
+        return result
+
+    def _enter(self, place: Place, start: Call | list[Frame], roots: tuple) -> tuple[Entry | None, Any]:
+        """Run the entry that fits, compiling it if there is none. No entry means that eager must run instead."""
+        __tracebackhide__ = True
+        tried, compiled = 0, False
+        while True:
+            for entry in place.entries[tried:]:
+                tried += 1
+                if (result := entry.function(*roots)) is not Miss:
+                    return entry, result
+            if place.closed or compiled:
+                return None, None
+            before = self._journal.model["compilations"]
+            compiled = self._segments.extend(place, start, tried)
+            tried = min(tried, len(place.entries) - compiled) if place.entries else 0  # `reset` may have emptied it
+            if compiled and self._journal.model["compilations"] > before:
+                self._outcome = "compile"
+
+    def _through_breaks(self, entry: Entry, frames: list[Frame]) -> Any:
+        __tracebackhide__ = True
+        while True:
+            assert entry.row is not None
+            entry.row["count"] += 1
+            machine = Concrete(frames)
+            machine.step()
+            if not frames:
+                return machine.returned
+            place = self._segments.place_of(frames)
+            try:
+                found, result = self._enter(place, frames, (frames,))
+                if found is not None and type(result) is not Detour:
+                    return result
+                if found is not None and result.frames is not None:
+                    entry, frames = found, result.frames
+                    continue
+                self._leave_to_eager(place, found, result)
+                interruption = None
+            except BaseException as error:  # the frames' own `finally` and `with` blocks must still run
+                interruption = error
+            if interruption is not None:
+                machine.unwind(Raised(interruption))
+            return machine.run()
+
+    def _leave_to_eager(self, place: Place, entry: Entry | None, detour: Detour | None) -> None:
+        """Count the reason, and undo the little that a failed graph has done."""
+        stop: Stop | None
+        if entry is None or detour is None:
+            stop = place.closed or GiveUp("unsteady")
+        elif detour.error is None:
+            stop = entry.stop
+            if stop is not None and stop.kind == "limit" and place is not self._first_place:
+                self._first_place.entries.clear()  # concrete mode is slow, so later calls are left to CPython whole
+                self._first_place.closed = GiveUp("limit", stop.reason.partition(" of ")[2])
+        else:
+            error, detour.error = detour.error, None
+            detour.restore()
+            if isinstance(error, MemoryError | torch.OutOfMemoryError | Warning) or (
+                isinstance(error, CompilerError) and not isinstance(error, CheckFailed)
+            ):
+                raise error
+            stop = GiveUp("graph-raised", type(error).__name__)
+            stop.location = place.location
+            logs.logger("faults").info("the graph of %s raised", place.function, exc_info=error)
+        assert stop is not None
+        self._journal.uncompiled(place.function, stop)["calls"] += 1

@@ -1,0 +1,85 @@
+"""A compiled `nn.Module`: an instance of a subclass of the original's class that shares the original's `__dict__`.
+
+Parameters, submodules, hooks and `training` are then the same objects, `state_dict` has the same keys, and a method
+such as `generate` gets the compiled module as `self`, so that its calls of `self(...)` are compiled.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compiler.driver.compiled import Compiled, compiled_of
+from compiler.records.options import Options
+
+# A class that is defined in a function can go away, and its subclass with it.
+_SUBCLASSES: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
+
+class _Forward:
+    """`fast.forward`: the original's present `forward`, compiled."""
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return owner.__bases__[-1].forward  # type: ignore[attr-defined]
+        compiled = _state(instance)
+        forward = compiled.target.forward  # type: ignore[attr-defined]
+        if instance._compiler_forward is None or instance._compiler_forward.__wrapped__ != forward:
+            object.__setattr__(instance, "_compiler_forward", compiled.caller(forward, compiled.place_for(forward)))
+        return instance._compiler_forward
+
+    def __set__(self, instance: Any, forward: Callable[..., Any]) -> None:
+        vars(instance)["forward"] = forward
+
+    def __delete__(self, instance: Any) -> None:
+        del vars(instance)["forward"]
+
+
+def _state(module: torch.nn.Module) -> Compiled:
+    compiled = compiled_of(module)
+    assert compiled is not None
+    return compiled
+
+
+def _reduce(module: torch.nn.Module, protocol: int) -> tuple:
+    """A copy or a pickle holds the original and the options. It compiles again when it is called."""
+    compiled = _state(module)
+    options = {field.name: getattr(compiled.options, field.name) for field in dataclasses.fields(Options)}
+    return restore_module, (compiled.target, options)
+
+
+def restore_module(module: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
+    return compile_module(module, Options(**options))
+
+
+def _subclass(base: type) -> type:
+    subclass = _SUBCLASSES.get(id(base))
+    if subclass is None:
+        members = {
+            "__slots__": ("__call__", "_compiler_forward"),  # as a slot, `__call__` goes straight to the hot path
+            "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # slicing a Sequential calls its class
+            "__reduce_ex__": _reduce,
+            "__module__": base.__module__,
+            "__qualname__": base.__qualname__,
+            "__doc__": base.__doc__,
+            "forward": _Forward(),
+        }
+        subclass = _SUBCLASSES[id(base)] = _derive(base, members)
+    return subclass
+
+
+def _derive(base: type, members: dict[str, Any]) -> type:
+    """Subclass `base` without running its `__init_subclass__`, which libraries use to register or rewrite classes."""
+    quiet = type("Compiled", (), {"__slots__": (), "__init_subclass__": classmethod(lambda *_: None)})
+    return type.__new__(type(base), base.__name__, (quiet, base), members)
+
+
+def compile_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
+    compiled = Compiled(module, options)
+    wrapper = object.__new__(_subclass(type(module)))
+    object.__setattr__(wrapper, "__dict__", vars(module))
+    object.__setattr__(wrapper, "__call__", compiled.caller(module, compiled.start))
+    object.__setattr__(wrapper, "_compiler_forward", None)
+    return wrapper

@@ -1,0 +1,241 @@
+"""The segment cache: for each place where a trace can start, the entries compiled there, and how a new one is made."""
+
+import linecache
+import os
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from compiler.bytecode.frames import Frame
+from compiler.driver import logs
+from compiler.driver.journal import Journal
+from compiler.driver.pipeline import compile_graph
+from compiler.driver.signatures import Signature, signature_of
+from compiler.graph.rows import node_rows
+from compiler.guards.checks import Guard
+from compiler.guards.explain import failures
+from compiler.guards.writer import FunctionWriter
+from compiler.records.errors import CompilerError, CompilerWarning, GraphBreakError
+from compiler.records.location import Location
+from compiler.records.options import Options
+from compiler.records.tables import Row
+from compiler.tracer.breaks import Break, GiveUp, Stop
+from compiler.tracer.capture import FROM_BREAK, FROM_CALL, Call, Capture, capture
+from compiler.tracer.profile import Profile
+from compiler.tracer.tracer import Settings, is_library
+
+
+class _CompileLock:
+    """One compilation at a time: torch's fake tensors and sympy have caches that threads would share."""
+
+    def __init__(self) -> None:
+        self.renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.renew)  # the thread that held it does not exist in the child
+
+    def renew(self) -> None:
+        self.held = threading.RLock()
+
+
+COMPILING = _CompileLock()
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One compilation. `function` takes its place's roots, and gives Miss, a Detour or the call's result."""
+
+    function: Callable[..., Any]
+    compilation: int
+    guards: list[Guard]
+    parameters: Sequence[str]
+    signature: Signature | None  # that of every call that hits it, or None if they vary
+    stop: Stop | None
+    row: Row | None  # in `breaks` or `uncompiled`
+    graph: int | None = None
+    captured: fx.GraphModule | None = None
+    run: Callable[..., Sequence[Any]] | None = None
+
+    def guard_function(self) -> Callable[..., Any]:
+        """A function of the same roots that only checks: it gives True or Miss."""
+        return guard_function(self.guards, self.parameters)
+
+
+def guard_function(guards: Sequence[Guard], parameters: Sequence[str]) -> Callable[..., Any]:
+    writer = FunctionWriter(parameters)
+    writer.require(guards)
+    writer.body.append("return True")
+    return writer.build("guards")
+
+
+@dataclass(eq=False)
+class Place:
+    """The start of a call, or the point just after a break."""
+
+    function: str
+    segment: int
+    location: Location | None
+    entries: list[Entry] = field(default_factory=list)
+    profile: Profile = field(default_factory=Profile)
+    closed: GiveUp | None = None  # why nothing more is compiled here
+
+
+class Segments:
+    def __init__(self, options: Options, journal: Journal) -> None:
+        self.options = options
+        self.journal = journal
+        self.places: list[Place] = []
+        self._after_break: dict[tuple, Place] = {}
+        self._module_paths: dict[int, str] = {}
+        self._warned: set[str] = set()
+
+    def new_place(self, function: str, location: Location | None) -> Place:
+        self.places.append(Place(function, len(self.places), location))
+        return self.places[-1]
+
+    def place_of(self, frames: list[Frame]) -> Place:
+        key = tuple([(frame.routine, frame.index, id(frame.globals)) for frame in frames])
+        place = self._after_break.get(key)
+        if place is None:
+            frame = next(
+                (frame for frame in reversed(frames) if not is_library(frame.routine.code.co_filename)), frames[-1]
+            )
+            code = frame.routine.code
+            location = Location(code.co_filename, frame.current.line, code.co_name)
+            place = self._after_break.setdefault(key, self.new_place(code.co_qualname, location))
+        return place
+
+    def clear(self) -> None:
+        with COMPILING.held:
+            for place in self.places:
+                place.entries.clear()
+                place.profile, place.closed = Profile(), None
+            self._warned.clear()
+
+    def extend(self, place: Place, start: Call | list[Frame], tried: int) -> bool:
+        """Give a place an entry for `start`, or close it. False if another thread has changed it meanwhile."""
+        with COMPILING.held:
+            if len(place.entries) > tried or place.closed:
+                return False
+            if len(place.entries) >= self.options.recompile_limit:
+                self._reach_limit(place, start)
+                return False
+            started = time.perf_counter()
+            try:
+                place.entries.append(self._compile(place, start))
+            except (CompilerError, MemoryError, Warning):
+                raise
+            except _BackendError as failure:
+                raise failure.error from None
+            except Exception as error:
+                self._fault(place, error)
+            finally:
+                self.journal.model["compile_seconds"] += time.perf_counter() - started
+            return True
+
+    def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
+        journal, is_call = self.journal, isinstance(start, Call)
+        settings = Settings(place.profile, self.options.dynamic, not is_call, module_paths=self._module_paths)
+        with capture(start, settings) as traced:
+            stop = traced.stop
+            if stop is not None and self.options.fullgraph and stop.kind not in MAY_BE_EAGERS_ERROR:
+                journal.graph_break(stop)
+                raise break_error(stop)
+            if stop is not None and self.options.fullgraph:
+                traced.abandon()
+            compilation = journal.model["compilations"]
+            graph, run = self._compile_graph(traced, place, compilation)
+            function = traced.entry(run)
+            signature = signature_of(start.args, start.kwargs) if isinstance(start, Call) else None
+            row = None
+            if stop is not None:
+                row = journal.graph_break(stop) if isinstance(stop, Break) else journal.uncompiled(place.function, stop)
+            if signature is not None:
+                journal.compiled_signatures.append(signature)
+            self._explain(place, start, compilation)
+            journal.guards(compilation, traced.guards)
+            journal.model["compilations"] += 1
+            place.profile.commit()
+            fixed = None if traced.is_symbolic or stop else signature
+            parameters = FROM_CALL if is_call else FROM_BREAK
+            return Entry(function, compilation, traced.guards, parameters, fixed, stop, row, graph, traced.graph, run)
+
+    def _compile_graph(self, traced: Capture, place: Place, compilation: int) -> tuple[int | None, Any]:
+        captured, history = traced.graph, self.journal.history
+        if captured is None:
+            return None, None
+        log = history.new_graph(compilation=compilation, segment=place.segment, function=place.function)
+        fakes = traced.fresh_fakes()
+        log.provide("nodes", lambda: node_rows(captured, "captured"))
+        for file in {node.meta["location"].file for node in captured.graph.nodes if node.meta.get("location")}:
+            history.keep_source(file)
+        if logs.wanted("graph_code"):
+            logs.logger("graph_code").info("graph %d of %s:%s", log.graph, place.function, captured.code)
+        started = time.perf_counter()
+        try:
+            run = compile_graph(captured, fakes, [item.real for item in traced.inputs], self.options, log)
+        except Exception as error:
+            if callable(self.options.backend):
+                raise _BackendError(error) from None
+            raise
+        if log.row.get("seconds") is None:
+            log.row["seconds"] = time.perf_counter() - started
+        if log.row.get("ops") is None:
+            log.row["ops"] = sum(node.op.startswith("call") for node in captured.graph.nodes)
+        logs.log_graph(history, log.graph)
+        return log.graph, run
+
+    def _explain(self, place: Place, start: Call | list[Frame], compilation: int) -> None:
+        for entry in place.entries:
+            found = failures(entry.guards, roots_of(start))
+            self.journal.recompile(place.function, compilation, entry.compilation, found, place.location)
+
+    def _reach_limit(self, place: Place, start: Call | list[Frame]) -> None:
+        place.closed = GiveUp("recompile-limit", self.options.recompile_limit)
+        place.closed.location = place.location
+        last = failures(place.entries[-1].guards, roots_of(start))
+        because = f" This time, {last[0].text}. {last[0].hint}" if last else ""
+        limit = self.options.recompile_limit
+        self._warn(
+            place, f"{place.function} reached the recompile limit of {limit}; new cases run uncompiled.{because}"
+        )
+
+    def _fault(self, place: Place, error: Exception) -> None:
+        place.closed = GiveUp("fault", f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:300]}")
+        place.closed.location = place.location
+        logs.logger("faults").info("in %s:\n%s", place.function, "".join(traceback.format_exception(error)))
+        self._warn(place, f"{place.function} runs uncompiled because of {place.closed.reason}. {place.closed.hint}")
+
+    def _warn(self, place: Place, message: str) -> None:
+        assert place.closed is not None
+        if place.closed.kind not in self._warned:
+            self._warned.add(place.closed.kind)
+            file, line, _ = place.location or (__file__, 1, "")
+            warnings.warn_explicit(message, CompilerWarning, file, line)
+
+
+# Under fullgraph, these wait to see whether eager raises an exception of its own, which is then the one to show.
+MAY_BE_EAGERS_ERROR = ("raises", "op-error")
+
+
+class _BackendError(Exception):
+    """The user's own backend raised `error`, which is no fault of the compiler's."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def roots_of(start: Call | list[Frame]) -> dict[str, Any]:
+    return start._asdict() if isinstance(start, Call) else {"frames": start}
+
+
+def break_error(stop: Stop) -> GraphBreakError:
+    where = f" at {stop.location.file}, line {stop.location.line}, in {stop.location.function}" if stop.location else ""
+    line = linecache.getline(stop.location.file, stop.location.line).strip() if stop.location else ""
+    source = f"\n    {line}" if line else ""
+    return GraphBreakError(f"the graph breaks{where}: {stop.reason}.{source}\n{stop.hint}")

@@ -1,0 +1,161 @@
+"""Where a value came from: an expression that finds it again at a later call, and the user's name for it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from compiler.bytecode.instructions import NULL
+
+LONGEST_LABEL = 100  # arithmetic in a loop would otherwise double a label at each step
+
+# The names that a template may use, besides builtins.
+TEMPLATE_GLOBALS = {"math": math, "torch": torch}
+
+
+class Source:
+    """A root variable, a constant, or a Python expression (`template`) over other sources."""
+
+    __slots__ = ("is_scope", "key", "label", "operands", "passed", "template", "value")
+
+    def __init__(self, template: str | None, operands: tuple["Source", ...], label: str, key: int) -> None:
+        self.template = template  # None for a constant
+        self.operands = operands
+        self.label = label
+        self.key = key  # equal for the same source in two traces
+        self.value: Any = None
+        self.passed = False  # it is, or lies inside, an argument or a local that crossed a break; not in a module
+        self.is_scope = False  # a mapping whose items the user writes as attributes or bare names
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+class Sources:
+    """Makes the sources of one trace. Equal sources are one object, so each is evaluated once."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, Source] = {}
+
+    def root(self, name: str, label: str, passed: bool = False) -> Source:
+        source = self.derive(name, (), label)
+        source.passed = passed
+        return source
+
+    def constant(self, value: Any, label: str | None = None, key: int | None = None) -> Source:
+        identity = value if type(value) is str else (int, value) if type(value) is int else id(value)
+        source = self._made.get(identity)
+        if source is None:
+            source = self._made[identity] = Source(None, (), "", hash(identity) if key is None else key)
+            source.label = name_of(value) if label is None else label
+            source.value = value
+        return source
+
+    def derive(self, template: str, operands: tuple[Source, ...], label: str) -> Source:
+        source = self._made.get((template, operands))
+        if source is None:
+            if len(label) > LONGEST_LABEL:
+                label = "..." + label[-LONGEST_LABEL:]
+            key = hash((template, *[operand.key for operand in operands]))
+            source = self._made[template, operands] = Source(template, operands, label, key)
+            for operand in operands:
+                source.passed |= operand.passed
+        return source
+
+    def attribute(self, owner: Source, name: str, label: str | None = None) -> Source:
+        """An attribute whose lookup runs no code of the user's."""
+        label = f"{owner.label}.{name}" if label is None else label
+        if name.isidentifier():
+            return self.derive("{0}." + name, (owner,), label)
+        return self.apply(getattr, owner, self.constant(name), label=label)
+
+    def item(self, owner: Source, key: Source, label: str | None = None) -> Source:
+        return self.derive("{0}[{1}]", (owner, key), item_label(owner, key) if label is None else label)
+
+    def entry(self, owner: Source, key: Source) -> Source:
+        """An item of a subclass of dict, read past `__getitem__` and `__missing__`."""
+        return self.apply(dict.get, owner, key, self.constant(NULL), label=item_label(owner, key))
+
+    def apply(self, function: Callable[..., Any], *operands: Source, label: str | None = None) -> Source:
+        if label is None:
+            label = f"{name_of(function)}({', '.join(operand.label for operand in operands)})"
+        return self.derive(_call_template(len(operands)), (self.constant(function), *operands), label)
+
+    def gather(self, operands: list[Source]) -> Source:
+        """A tuple of other sources."""
+        template = "(" + "".join(f"{{{position}}}, " for position in range(len(operands))) + ")"
+        return self.derive(template, tuple(operands), f"({', '.join(operand.label for operand in operands)})")
+
+
+@functools.cache
+def _call_template(count: int) -> str:
+    return "{0}(" + ", ".join(f"{{{position + 1}}}" for position in range(count)) + ")"
+
+
+def item_label(owner: Source, key: Source) -> str:
+    if owner.is_scope and type(key.value) is str:
+        if key.value.isdigit():
+            return f"{owner.label}[{key.value}]"
+        return f"{owner.label}.{key.value}" if owner.label else key.value
+    return f"{owner.label}[{key.label}]"
+
+
+def name_of(value: Any) -> str:
+    """A short name for a value, found without running the user's code."""
+    kind = type(value)
+    if value is None or kind in _PRINTABLE:
+        return repr(value)[:LONGEST_LABEL]
+    if kind is tuple or kind is list:
+        return f"({', '.join(name_of(item) for item in value[:8])}{', ...' if len(value) > 8 else ''})"
+    if issubclass(kind, type):
+        return type.__getattribute__(value, "__name__")
+    if kind.__module__ == "builtins":
+        return getattr(value, "__name__", None) or getattr(value, "co_name", None) or f"a {kind.__name__}"
+    if isinstance(member := getattr(kind, "_member_map_", None), dict) and member:
+        return f"{kind.__name__}.{value._name_}"
+    return f"a {kind.__name__}"
+
+
+_PRINTABLE = (bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout, torch.Size)
+
+
+class Unreachable:
+    """What a source evaluates to when the path to it no longer exists."""
+
+
+class Evaluator:
+    """Evaluates sources one at a time. This is for explanations; the hot path runs generated code."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._roots = roots
+        self._values: dict[Source, Any] = {}
+
+    def __call__(self, source: Source) -> Any:
+        if source.template is None:
+            return source.value
+        if not source.operands:
+            return self._roots.get(source.template, Unreachable)
+        if source not in self._values:
+            self._values[source] = self.attempt(source.template, *[self(operand) for operand in source.operands])
+        return self._values[source]
+
+    def assume_unreachable(self, source: Source) -> None:
+        """Whatever is read through `source` is beside the point, because `source` itself is something else now."""
+        self._values[source] = Unreachable
+
+    @staticmethod
+    def attempt(template: str, *operands: Any) -> Any:
+        if any(operand is Unreachable for operand in operands):
+            return Unreachable
+        try:
+            return _as_function(template, len(operands))(*operands)
+        except Exception:
+            return NULL
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_function(template: str, count: int) -> Callable[..., Any]:
+    names = [f"v{position}" for position in range(count)]
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(TEMPLATE_GLOBALS))

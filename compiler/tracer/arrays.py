@@ -1,0 +1,89 @@
+"""NumPy, as far as models use it: to compute constants. Such calls run natively while tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.tracer.breaks import Break
+from compiler.tracer.plain import NotPlain, describe, plain
+from compiler.tracer.registry import model
+from compiler.tracer.values import Decline, is_constant
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_IMPURE = ("save", "load", "dump", "tofile", "fromfile", "genfromtxt", "memmap", "set", "printoptions", "errstate")
+
+
+def is_numpy_function(function: Any) -> bool:
+    if type(function) is numpy.ufunc:
+        return True
+    if not (is_constant(function) or type(function) is type(is_numpy_function)):
+        return False
+    module = getattr(function, "__module__", None) or ""
+    return module.partition(".")[0] == "numpy" and not module.startswith("numpy.random")
+
+
+def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    if name.startswith(_IMPURE) and name != "setdiff1d":
+        raise Break("call", f"numpy.{name}")
+    if function is numpy.prod and len(args) == 1 and not kwargs and _has_symbolic_size(args[0]):
+        return tracer.call(torch.Size.numel, torch.Size(args[0]))
+    try:
+        args, kwargs = plain(tracer, tuple(args)), plain(tracer, kwargs)
+    except NotPlain as found:
+        if type(found.value) is FakeTensor:
+            raise Break("value", f"numpy.{name}") from None
+        raise Break("object", f"numpy.{name} of {describe(tracer, found.value)}") from None
+    tracer.touch()  # it may write to an array that the trace has made
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:  # a write to an array from outside ends here too, since our copy is read-only
+        raise Break("op-error", f"numpy.{name} raised {type(error).__name__}: {error}") from None
+    try:
+        plain(tracer, result)
+    except NotPlain:
+        raise Break("call", f"numpy.{name}") from None
+    return result
+
+
+def _has_symbolic_size(sizes: Any) -> bool:
+    return type(sizes) is torch.Size and any(type(size) is torch.SymInt for size in sizes)
+
+
+@model(torch.from_numpy)
+def _from_numpy(tracer: Tracer, array: Any) -> Any:
+    if type(array) is not numpy.ndarray:
+        return Decline
+    tensor = tracer.recorder.constant_tensor(array)
+    if id(array) in tracer.outside.known:
+        return tensor
+    array.flags.writeable = False  # the two share memory in eager, so a later write to the array must break
+    return tracer.recorder.record("clone", (tensor,), {})
+
+
+def as_tensor_data(tracer: Tracer, data: Any) -> Any:
+    """The data of `torch.tensor`, as a fake if NumPy decides its dtype, or else unchanged."""
+    if type(data) is numpy.ndarray:
+        return _from_numpy(tracer, data)
+    try:
+        values = plain(tracer, data) if _holds_numpy(tracer, data) else None
+    except NotPlain:
+        return data
+    if values is None:
+        return data
+    constant = torch.tensor(values)
+    fake = tracer.outside.load(tracer.outside.sources.constant(constant, "array"), constant)
+    return tracer.recorder.record("clone", (fake,), {})
+
+
+def _holds_numpy(tracer: Tracer, data: Any) -> bool:
+    if type(data) is list or type(data) is tuple:
+        return any(_holds_numpy(tracer, item) for item in tracer.items_of(data))
+    return issubclass(type(data), numpy.ndarray | numpy.generic)

@@ -1,0 +1,1 @@
+"""Autograd's Python surface: custom Functions, checkpointing, transforms and the engine."""

@@ -1,0 +1,121 @@
+"""The catalogue of reasons why a graph ends, or why code runs uncompiled. Each has a hint that says what to change."""
+
+from typing import NamedTuple
+
+from compiler.records.location import Location
+
+
+class Reason(NamedTuple):
+    text: str  # "{}" stands for what the tracer met
+    hint: str
+
+
+CATALOGUE = {
+    "branch": Reason(
+        "a branch depends on a tensor's value",
+        "Compute both sides and pick with torch.where, or decide before the compiled call.",
+    ),
+    "value": Reason(
+        "{} needs a tensor's value in Python",
+        "Keep the value as a tensor, or read it after the compiled call.",
+    ),
+    "size": Reason(
+        "the size of the result of {} depends on the data",
+        "Keep the shape fixed: use torch.where or masked_fill, or pass the size (output_size=, num_classes=).",
+    ),
+    "output": Reason(
+        "{} does input or output",
+        "Move it out of the compiled function, or return the values and print them afterwards.",
+    ),
+    "random": Reason(
+        "{} uses a random generator whose draws must be exactly eager's",
+        "Draw with torch.rand and its kin from the default generator, or draw before the call and pass the value.",
+    ),
+    "autograd": Reason(
+        "{} works on the real autograd graph",
+        "Nothing is wrong: the code on both sides is compiled. To have one graph, move it out of the function.",
+    ),
+    "storage": Reason(
+        "{} reads or replaces a tensor's memory",
+        "Use copy_ or an ordinary tensor op, or do it outside the compiled function.",
+    ),
+    "tensor-kind": Reason(
+        "{} is not a plain dense tensor",
+        "Ops on tensor subclasses and on sparse, nested or quantised tensors run in eager. Convert it to compile them.",
+    ),
+    "op-error": Reason(
+        "{}",
+        "If eager raises here too, fix the arguments. If not, the op needs a fake kernel: torch.library.register_fake.",
+    ),
+    "collective": Reason(
+        "{} talks to other processes",
+        "Nothing is wrong: the code on both sides is compiled.",
+    ),
+    "call": Reason(
+        "{} is native code that the tracer cannot see into",
+        "Move the call out of the compiled function, use torch ops in its place, or wrap it with torch.library.custom_op.",
+    ),
+    "object": Reason(
+        "{} cannot be followed without running it",
+        "Do it before the compiled call and pass the result, as tensors, numbers, lists or dicts.",
+    ),
+    "iterator": Reason(
+        "the {} comes from outside, and cannot be read without advancing it",
+        "Pass a list or a tuple, or take the items before the compiled call.",
+    ),
+    "syntax": Reason(
+        "{}, which the tracer does not interpret",
+        "Move the tensor code into an ordinary function, and compile that.",
+    ),
+    "explicit": Reason("graph_break() was called", "Remove the call to have one graph."),
+    "disabled": Reason("{} is marked with disable", "Remove the decorator to compile it."),
+    "mode": Reason(
+        "{} is active, and must see each op",
+        "Call the compiled function outside it, or compile a function that has it inside.",
+    ),
+    "raises": Reason("the code raises {}", "The exception is eager's own. Calls that do not raise are compiled."),
+    "generator": Reason(
+        "the generator {} is dropped inside its try or with block",
+        "Run the generator to its end, or close it.",
+    ),
+    "limit": Reason(
+        "tracing passed its limit of {}",
+        "Loops and recursion are unrolled. Compile the body of the loop, not the function around it.",
+    ),
+    "recompile-limit": Reason(
+        "the recompile limit of {} was reached",
+        "The recompiles table says what kept changing. Remove that, pass dynamic=True, or raise recompile_limit.",
+    ),
+    "graph-raised": Reason(
+        "the graph raised {}, so eager ran the call",
+        "The exception is eager's own: look at the values of the inputs.",
+    ),
+    "unsteady": Reason(
+        "something that the code reads changed while it was being compiled",
+        "Another thread, or a value that differs at each read, is the usual cause. Pass the value as an argument.",
+    ),
+    "fault": Reason(
+        "a fault in the compiler: {}",
+        "Please report it in the project's issue tracker, with the output of COMPILER_LOGS=faults.",
+    ),
+}
+
+
+class Stop(Exception):
+    """Tracing cannot go on."""
+
+    def __init__(self, kind: str, detail: object = "") -> None:
+        self.kind = kind
+        self.reason = CATALOGUE[kind].text.format(detail)
+        self.hint = CATALOGUE[kind].hint
+        self.stack: list[Location] = []  # outermost first
+        self.location: Location | None = None
+        super().__init__(self.reason)
+
+
+class Break(Stop):
+    """The current instruction must run for real. The graph ends before it, and another starts after it."""
+
+
+class GiveUp(Stop):
+    """Nothing of this trace can be used, so the rest of the call runs uncompiled."""

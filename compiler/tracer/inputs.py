@@ -1,0 +1,142 @@
+"""Tensors from outside: their guards, their symbolic sizes, and the fakes that stand for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler.bridge import tracing_fakes
+from compiler.guards.checks import Check, TensorFacts
+from compiler.guards.sources import Source
+from compiler.tracer.profile import COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS
+from compiler.tracer.values import Opaque
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+
+@dataclass(eq=False)
+class TensorInput:
+    source: Source
+    real: torch.Tensor
+    shape: list[Any]  # ints and SymInts, as they were before the graph
+    strides: list[Any]
+
+    @property
+    def is_static(self) -> bool:
+        return all(type(number) is int for number in (*self.shape, *self.strides))
+
+
+class Inputs:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._storages: dict[int, torch.UntypedStorage] = {}
+
+    def load(self, source: Source, real: torch.Tensor) -> Any:
+        tracer, outside = self._tracer, self._tracer.outside
+        if not tracing_fakes.is_ordinary(real):
+            outside.guard(Check.TYPE, source, type(real))
+            ordinary = outside.sources.apply(tracing_fakes.is_ordinary, source, label=f"{source.label} is dense")
+            outside.guard(Check.FALSE, ordinary, topic="layout")
+            return Opaque(type(real), source)
+        shape, strides = tuple(real.shape), real.stride()
+        dynamic = self._dynamic_dimensions(source, real)
+        loose = tracer.settings.profile.changed_dimensions(source, strides, "stride")
+        geometry = (None, None) if dynamic else (shape, strides)
+        outside.guard(
+            Check.TENSOR, source, TensorFacts(type(real), real.dtype, real.device, real.requires_grad, *geometry)
+        )
+        tensor = TensorInput(source, real, list(shape), list(strides))
+        if dynamic:
+            self._make_sizes_symbolic(tensor, dynamic)
+            self._make_strides_symbolic(tensor, loose)
+        fake = self.fake_of(tensor, self._storages)
+        tracer.recorder.tensor_input(fake, tensor)
+        return fake
+
+    def fake_of(self, tensor: TensorInput, storages: dict[int, torch.UntypedStorage]) -> torch.Tensor:
+        """A new fake. Those made with the same `storages` share memory as the real tensors do."""
+        real, fakes = tensor.real, self._tracer.fakes
+        memory, offset = tracing_fakes.storage_id(real), real.storage_offset()
+        storage = storages.get(memory)
+        if storage is None and tensor.is_static and real.untyped_storage().nbytes() != real.nbytes:
+            storage = tracing_fakes.meta_storage(real.untyped_storage().nbytes())
+        fake = fakes.tensor(tensor.shape, tensor.strides, real.dtype, real.device, storage, int(offset))
+        if storage is not None or not offset:
+            storages[memory] = fake.untyped_storage()
+        if real.requires_grad:
+            fakes.require_grad(fake, real.is_leaf)
+        return fake
+
+    def _dynamic_dimensions(self, source: Source, real: torch.Tensor) -> set[int]:
+        settings = self._tracer.settings
+        changed = settings.profile.changed_dimensions(source, real.shape, "size")
+        is_weight = isinstance(real, torch.nn.Parameter)
+        if settings.dynamic is False or (
+            is_weight and settings.profile.compilations < COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS
+        ):
+            changed = set()
+        elif settings.dynamic and source.passed and not is_weight:
+            changed = set(range(real.ndim))
+        changed |= tracing_fakes.marked_dimensions(real) | set(settings.marked.get(source.label, ()))
+        # Broadcasting and contiguity treat sizes 0 and 1 apart, so no symbol stands for them.
+        return {dim for dim in changed if dim < real.ndim and real.shape[dim] >= 2}
+
+    def _make_sizes_symbolic(self, tensor: TensorInput, dynamic: set[int]) -> None:
+        outside, sources = self._tracer.outside, self._tracer.outside.sources
+        shape = sources.attribute(tensor.source, "shape")
+        outside.guard(
+            Check.EQUAL, sources.apply(len, shape, label=f"{tensor.source.label}.ndim"), len(tensor.shape), "rank"
+        )
+        for dim, size in enumerate(tensor.shape):
+            source = sources.item(shape, sources.constant(dim))
+            if dim in dynamic:
+                outside.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="size")
+                tensor.shape[dim] = self._tracer.numbers.new_symbol(source, size, is_size=True)
+            else:
+                outside.guard(Check.EQUAL, source, size, "shape")
+
+    def _make_strides_symbolic(self, tensor: TensorInput, changed: set[int]) -> None:
+        """A stride that is the extent of a denser dimension follows that dimension's size."""
+        outside, numbers, sources = self._tracer.outside, self._tracer.numbers, self._tracer.outside.sources
+        real = tensor.real
+        strides = sources.derive("{0}.stride()", (tensor.source,), f"{tensor.source.label}.stride()")
+        extents: dict[int, Any] = {0: 0, 1: 1}
+        for dim in sorted(range(real.ndim), key=lambda dim: (real.stride(dim), real.shape[dim] != 1, -dim)):
+            stride, source = real.stride(dim), sources.item(strides, sources.constant(dim))
+            if stride not in extents and dim in changed:
+                outside.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="stride")
+                tensor.strides[dim] = extents[stride] = numbers.new_symbol(source, stride, is_size=True)
+            else:
+                tensor.strides[dim] = extents.get(stride, stride)
+                outside.guard(Check.EQUAL, source, outside.source_of(tensor.strides[dim]), "stride")
+            if real.shape[dim] > 1 and stride:
+                extents[stride * real.shape[dim]] = tensor.strides[dim] * tensor.shape[dim]
+
+    def guard_memory(self, tensors: list[TensorInput], written: list[TensorInput], uses_offsets: bool) -> None:
+        """Guard what matters only to a graph that writes to its inputs, or that addresses their storage."""
+        outside, sources = self._tracer.outside, self._tracer.outside.sources
+        for tensor in written:
+            if tensor.real.requires_grad:
+                outside.guard_value(sources.attribute(tensor.source, "is_leaf"), tensor.real.is_leaf, "requires_grad")
+        if written and len(tensors) > 1:
+            together = sources.gather([tensor.source for tensor in tensors])
+            source = sources.apply(shared_memory, together, label="the inputs that share memory")
+            outside.guard(Check.EQUAL, source, shared_memory([tensor.real for tensor in tensors]), "aliasing")
+        if uses_offsets:
+            for tensor in tensors:
+                offset = sources.derive(
+                    "{0}.storage_offset()", (tensor.source,), f"{tensor.source.label}.storage_offset()"
+                )
+                outside.guard(Check.EQUAL, offset, tensor.real.storage_offset(), "stride")
+
+
+def shared_memory(tensors: Any) -> list[tuple[int, int]]:
+    """The position of each tensor that lies in the storage of an earlier one, with that one's position."""
+    storages = list(map(tracing_fakes.storage_id, tensors))
+    if len(set(storages)) == len(storages):
+        return []
+    first: dict[int, int] = {}
+    return [(index, first[key]) for index, key in enumerate(storages) if first.setdefault(key, index) != index]

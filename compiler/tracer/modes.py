@@ -1,0 +1,163 @@
+"""Grad mode and autocast. The trace switches them for real, the graph gets nodes, and the net change is an effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler.bridge import tracing_modes, tracing_names
+from compiler.guards.checks import Check
+from compiler.tracer import libraries, standins
+from compiler.tracer.breaks import GiveUp
+from compiler.tracer.plain import call_pure
+from compiler.tracer.registry import model, model_each
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+
+class ModeState:
+    """Made before `modes_for_tracing` is entered, so that it sees the caller's state."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._dtypes = tracing_modes.autocast_dtypes()
+        self._was_caching = self.caching = torch.is_autocast_cache_enabled()
+        self._in_inference = torch.is_inference_mode_enabled()
+        self.nesting = 0
+
+    def _guard(self, function: Any, label: str, value: Any = None) -> Any:
+        outside = self._tracer.outside
+        value = function() if value is None else value
+        source = outside.sources.apply(function, label=label)
+        outside.guard(Check.IDENTITY if type(value) in (bool, torch.dtype) else Check.EQUAL, source, value, "mode")
+        return value
+
+    def guard_entry(self) -> None:
+        """Guard the modes of the call, and give up under any that must see each op."""
+        outside = self._tracer.outside
+        for name, is_active in tracing_modes.INTERCEPTORS.items():
+            if self._guard(is_active, f"{name} is active"):
+                raise GiveUp("mode", name)
+        state = outside.sources.constant(tracing_modes.FORWARD_AD_STATE)
+        level = outside.sources.item(
+            state, outside.sources.constant(tracing_modes.FORWARD_AD_LEVEL), "forward AD level"
+        )
+        outside.guard(Check.EQUAL, level, tracing_modes.FORWARD_AD_STATE[tracing_modes.FORWARD_AD_LEVEL], "mode")
+        if tracing_modes.FORWARD_AD_STATE[tracing_modes.FORWARD_AD_LEVEL] >= 0:
+            raise GiveUp("mode", "forward-mode autograd")
+        if self._guard(tracing_modes.function_modes_active, "a TorchFunctionMode is active"):
+            outside.guard_value(
+                outside.sources.apply(tracing_modes.default_device), tracing_modes.default_device(), "mode"
+            )
+            if tracing_modes.default_device() is None:
+                raise GiveUp("mode", "a TorchFunctionMode")
+        self._guard(torch.is_grad_enabled, "torch.is_grad_enabled()")
+        self._guard(torch.get_default_dtype, "torch.get_default_dtype()")
+        if self._guard(tracing_modes.any_autocast_enabled, "autocast is enabled"):
+            self._guard(tracing_modes.autocast_state, "autocast")
+
+    def guard_autocast_settings(self) -> None:
+        self._guard(tracing_modes.autocast_dtypes, "autocast dtypes", self._dtypes)
+        self._guard(torch.is_autocast_cache_enabled, "torch.is_autocast_cache_enabled()", self._was_caching)
+
+    def inference(self) -> bool:
+        return self._guard(torch.is_inference_mode_enabled, "torch.is_inference_mode_enabled()", self._in_inference)
+
+    def refresh(self) -> None:
+        self._tracer.recorder.modes = tracing_modes.current_modes()
+        self._tracer.touch()
+
+    @contextmanager
+    def as_in_eager(self) -> Iterator[None]:
+        """For the little of the program that runs for real while tracing."""
+        modes = tracing_modes.current_modes()
+        with torch.inference_mode(self._in_inference):
+            tracing_modes.switch_modes(*modes)
+            yield
+
+    def commit(self) -> None:
+        recorder, effect = self._tracer.recorder, self._tracer.outside.effect
+        if recorder.modes != recorder.entry_modes:
+            effect(tracing_modes.switch_modes, *recorder.modes)
+        if (dtypes := tracing_modes.autocast_dtypes()) != self._dtypes:
+            effect(tracing_modes.set_autocast_dtypes, dtypes)
+        if self.caching != self._was_caching:
+            effect(torch.set_autocast_cache_enabled, self.caching)
+        for _ in range(abs(self.nesting)):
+            effect(torch.autocast_increment_nesting if self.nesting > 0 else tracing_modes.leave_autocast)
+
+
+@model(torch.is_grad_enabled)
+def _is_grad_enabled(tracer: Tracer) -> bool:
+    return tracer.recorder.modes.grad
+
+
+@model(torch.is_inference_mode_enabled)
+def _is_inference_mode_enabled(tracer: Tracer) -> bool:
+    return tracer.modes.inference()
+
+
+@model(tracing_modes.set_grad_enabled)
+def _set_grad_enabled(tracer: Tracer, enabled: Any) -> None:
+    call_pure(tracing_modes.set_grad_enabled, tracer, enabled)
+    tracer.recorder.modes = tracer.recorder.modes._replace(grad=enabled)
+
+
+@model_each(torch.is_autocast_enabled, torch.get_autocast_dtype, tracing_modes.any_autocast_enabled)
+def _read_autocast(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if function is torch.get_autocast_dtype:
+        tracer.modes.guard_autocast_settings()
+    return call_pure(function, tracer, *map(tracer.numbers.fix, args), **kwargs)
+
+
+@model_each(torch.set_autocast_enabled, torch.set_autocast_dtype)
+def _write_autocast(function: Any, tracer: Tracer, *args: Any) -> None:
+    tracer.modes.guard_autocast_settings()
+    call_pure(function, tracer, *map(tracer.numbers.fix, args))
+    tracer.modes.refresh()
+
+
+@model(torch.is_autocast_cache_enabled)
+def _is_caching(tracer: Tracer) -> bool:
+    tracer.modes.guard_autocast_settings()
+    return tracer.modes.caching
+
+
+@model(torch.set_autocast_cache_enabled)
+def _set_caching(tracer: Tracer, enabled: bool) -> None:
+    tracer.modes.guard_autocast_settings()
+    tracer.modes.caching = enabled
+
+
+@model_each(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+def _nest(function: Any, tracer: Tracer) -> int:
+    tracer.modes.nesting += 1 if function is torch.autocast_increment_nesting else -1
+    return 1  # the caller clears the cache at 0, which `leave_autocast` sees to
+
+
+@model(*tracing_names.IS_COMPILING)
+def _is_compiling(tracer: Tracer) -> bool:
+    # A module's call asks so as to skip its `always_call` hooks, which Dynamo cannot run and we can.
+    return tracer.frames[-1].routine.code is not tracing_names.call_with_hooks.__code__
+
+
+@model(*tracing_names.ALWAYS_NONE)
+def _none(tracer: Tracer, *args: Any) -> None:
+    return None
+
+
+@model(*tracing_names.ALWAYS_FALSE)
+def _false(tracer: Tracer) -> bool:
+    return False
+
+
+@model(torch.autograd.profiler.record_function)
+def _record_function(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    return standins.Unrecorded()
+
+
+model_each(*tracing_names.SETTINGS)(libraries.read_again)

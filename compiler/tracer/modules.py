@@ -1,0 +1,103 @@
+"""`nn.Module`: its call, its members and its path. These are shortcuts for what interpreting torch's code would find."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler.bridge import tracing_names
+from compiler.bytecode.frames import Frame
+from compiler.bytecode.instructions import NULL
+from compiler.guards.sources import Source
+from compiler.tracer import attributes, dicts
+from compiler.tracer.breaks import Break
+from compiler.tracer.registry import model
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_HOOKS = tracing_names.FORWARD_HOOKS + tracing_names.BACKWARD_HOOKS
+
+
+class Modules:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.buffer_tables: set[Source] = set()
+
+    def _table(self, variables: Any, name: str) -> Any:
+        """One of the dicts that a module keeps its members or its hooks in."""
+        outside = self._tracer.outside
+        known = outside.known.get(id(variables))
+        if known is None or name in known.writes or type(real := variables.get(name)) not in dicts.KINDS:
+            return dicts.get(self._tracer, variables, name)
+        known.touched.add(name)
+        is_members = name in tracing_names.MODULE_TABLES
+        source = outside.sources.item(
+            known.source, outside.sources.constant(name), known.source.label if is_members else None
+        )
+        source.is_scope = is_members
+        if name == "_buffers":
+            self.buffer_tables.add(source)
+        return outside.load_part(source, real)
+
+    def member(self, module: Any, name: str) -> Any:
+        """`Module.__getattr__`."""
+        variables = attributes.namespace(self._tracer, module)
+        for table_name in tracing_names.MODULE_TABLES:
+            table = self._table(variables, table_name)
+            if table is not NULL and (found := dicts.get(self._tracer, table, name)) is not NULL:
+                return found
+        return NULL
+
+    def _has_hooks(self, module: Any, names: tuple[str, ...]) -> bool:
+        tracer = self._tracer
+        variables, everywhere = (
+            attributes.namespace(tracer, module),
+            tracer.outside.namespace(tracing_names.MODULE_GLOBALS),
+        )
+        tables = [self._table(variables, name) for name in names]
+        tables += [self._table(everywhere, tracing_names.GLOBAL_HOOK_PREFIX + name) for name in names]
+        return any(table is NULL or tracer.truth(dicts.length(tracer, table)) for table in tables)
+
+    def call(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        if not self._has_hooks(module, _HOOKS):
+            result = tracer.invoke(tracer.call(getattr, module, "forward"), args, kwargs)
+        else:
+            result = tracer.interpret(tracing_names.call_with_hooks, (module, *args), kwargs)
+        if type(result) is Frame:
+            result.scope = self.path_of(module)
+        return result
+
+    def path_of(self, module: Any) -> str:
+        tracer = self._tracer
+        paths = tracer.settings.module_paths
+        known = tracer.outside.known.get(id(module))
+        if known is None:
+            return tracer.scope()
+        if id(module) not in paths:
+            prefix = known.source.label.removeprefix("self").lstrip(".")
+            for name, member in torch.nn.Module.named_modules(module, prefix=prefix):
+                paths.setdefault(id(member), name)
+        return paths[id(module)]
+
+
+@model(tracing_names.call_with_hooks, torch.nn.Module.__call__)
+def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return tracer.modules.call(module, args, kwargs)
+
+
+@model(torch.nn.Module.__getattr__)
+def _member(tracer: Tracer, module: Any, name: Any) -> Any:
+    found = tracer.modules.member(module, name := tracer.numbers.fix(name))
+    if found is NULL:
+        raise attributes.missing(tracer, module, name)
+    return found
+
+
+@model(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook)
+def _backward_hook(tracer: Tracer, hook: Any, args: Any) -> Any:
+    if tracer.recorder.modes.grad:
+        raise Break("autograd", "a module's backward hook")
+    return args

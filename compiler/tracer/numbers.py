@@ -1,0 +1,203 @@
+"""Numbers and strings that change between calls.
+
+A symbolic size is a SymInt, and integer arithmetic on it stays in the ShapeEnv, where later stages can reason about
+it. Anything else that changes is a `Variable`: Python computes it again before each run of the graph, exactly.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler.bridge import tracing_fakes
+from compiler.bytecode.machine import Raised
+from compiler.guards.checks import Check
+from compiler.guards.sources import Source
+from compiler.tracer.values import Variable, is_constant
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+# What learning-rate schedulers write to. These are inputs from the first compilation on.
+SCHEDULED = ("['lr']", "['momentum']", "['betas'][0]")
+INT64_RANGE = "-9223372036854775808 <= {0} <= 9223372036854775807"
+
+_INFIX = {
+    operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.floordiv: "//",
+    operator.mod: "%", operator.pow: "**", operator.lt: "<", operator.le: "<=", operator.eq: "==", operator.ne: "!=",
+    operator.gt: ">", operator.ge: ">=",
+}  # fmt: skip
+_ON_SYMBOLS = {*_INFIX, operator.neg, operator.pos} - {operator.truediv, operator.pow}
+_SYMBOLIC = (Variable, torch.SymInt)
+
+
+class Numbers:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._outside = tracer.outside
+        self._sources: dict[Any, Source] = {}  # of each sympy symbol
+        self._floats: dict[Any, Variable] = {}
+        self._conditions_guarded = 0
+        self.any_changing = False
+
+    @staticmethod
+    def is_symbolic(value: Any) -> bool:
+        return type(value) in _SYMBOLIC
+
+    def load(self, source: Source, value: int | float | str) -> Any:
+        settings = self._tracer.settings
+        changed = settings.profile.changed(source, value)
+        scheduled = type(value) is float and source.label.endswith(SCHEDULED) and "param_groups" in source.label
+        crossed = source.passed and settings.resumed
+        declared = source.passed and settings.dynamic is True and type(value) is not str
+        if not (changed or scheduled or crossed or declared):
+            self._outside.guard_value(source, value)
+            return value
+        self._outside.guard(Check.TYPE, source, type(value))
+        self.any_changing = True
+        # An int that crossed a break is often a size or an axis, and kernels are better for knowing it.
+        free = changed or declared or (crossed and type(value) is float)
+        return Variable(value, source, scheduled or (free and settings.dynamic is not False))
+
+    def fix(self, value: Any) -> Any:
+        """The present value of a changing number, which the guards then insist on."""
+        if type(value) is Variable:
+            self._outside.guard_value(value.source, value.value)
+            return value.value
+        if type(value) is torch.SymInt:
+            value = int(value)
+            self.guard_conditions()
+        return value
+
+    def simplify(self, value: Any) -> Any:
+        """An int for a SymInt whose value is settled, and a guarded bool for a SymBool."""
+        if type(value) is torch.SymInt:
+            expression = tracing_fakes.expression_of(value)
+            return int(expression) if expression.is_number else value
+        if type(value) is torch.SymBool or type(value) is torch.SymFloat:
+            value = bool(value) if type(value) is torch.SymBool else float(value)
+            self.guard_conditions()
+        return value
+
+    def size(self, items: Sequence[Any]) -> torch.Size:
+        return torch.Size([self.for_size(item) for item in items])
+
+    def for_size(self, value: Any) -> Any:
+        """An int or a SymInt."""
+        if type(value) is not Variable:
+            return self.simplify(value)
+        if not value.free or type(value.value) is not int or value.value.bit_length() > 63:
+            return self.fix(value)
+        if value.symbol is None:
+            in_range = self._outside.sources.derive(INT64_RANGE, (value.source,), f"{value.source.label} fits in int64")
+            self._outside.guard(Check.TRUE, in_range)
+            value.symbol = self.new_symbol(value.source, value.value, is_size=False)
+            self._tracer.recorder.number_input(value.symbol, value.source, value.value)
+        return self.simplify(value.symbol)
+
+    def float_symbol(self, variable: Variable) -> Any:
+        for known in self._floats.values():
+            if known.source is variable.source:
+                return known.symbol
+        variable.symbol = self.new_symbol(variable.source, variable.value, is_size=False)
+        self._floats[tracing_fakes.symbol_of(variable.symbol)] = variable
+        self._tracer.recorder.number_input(variable.symbol, variable.source, variable.value)
+        return variable.symbol
+
+    def new_symbol(self, source: Source, value: int | float, is_size: bool) -> Any:
+        symbol = self._tracer.fakes.symbol(value, f"number{len(self._sources)}", is_size)
+        self._sources[tracing_fakes.symbol_of(symbol)] = source
+        self.any_changing = True
+        return symbol
+
+    def variable(self, value: Any) -> Variable:
+        """A SymInt, as something that Python can compute."""
+        if type(value) is Variable:
+            return value
+        return Variable(tracing_fakes.hint_of(value), self._expression(tracing_fakes.expression_of(value)), free=True)
+
+    def _expression(self, expression: Any) -> Source:
+        if expression.is_Symbol:
+            return self._sources[expression]
+        if expression.is_Integer:
+            return self._outside.sources.constant(int(expression))
+        symbols = sorted(expression.free_symbols, key=str)
+        template = tracing_fakes.as_python(expression, lambda symbol: f"{{{symbols.index(symbol)}}}")
+        operands = tuple(self._sources[symbol] for symbol in symbols)
+        return self._outside.sources.derive(template, operands, template.format(*[item.label for item in operands]))
+
+    def guard_conditions(self) -> None:
+        """Guard all that the ShapeEnv has assumed since the last time."""
+        for condition in self._tracer.fakes.conditions(self._conditions_guarded):
+            self._conditions_guarded += 1
+            floats = [self._floats[symbol] for symbol in condition.free_symbols if symbol in self._floats]
+            for variable in floats:
+                self.fix(variable)  # sympy's floats are not Python's, so the value itself is the only safe guard
+            if floats or not condition.free_symbols:
+                continue
+            if condition.is_Equality and condition.lhs.is_Symbol and condition.rhs.is_Integer:
+                self._outside.guard(Check.EQUAL, self._sources[condition.lhs], int(condition.rhs), "size")
+            else:
+                self._outside.guard(Check.TRUE, self._expression(condition), topic="size")
+
+    def compute(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Apply a pure function to constants and changing numbers, perhaps in tuples."""
+        if function in _ON_SYMBOLS and self._are_sizes(function, args):
+            return self.simplify(function(*[self.for_size(arg) for arg in args]))
+        operands = [self._operand(arg) for arg in args]
+        try:
+            result = function(*[operand.value for operand in operands])
+        except Exception as error:
+            for operand in operands:
+                self.fix(operand)
+            raise Raised(error.with_traceback(None)) from None
+        sources = self._outside.sources
+        if function in _INFIX:
+            left, right = (operand.source for operand in operands)
+            label = f"{_bracketed(left)} {_INFIX[function]} {_bracketed(right)}"
+            source = sources.derive(f"{{0}} {_INFIX[function]} {{1}}", (left, right), label)
+        else:
+            source = sources.apply(function, *[operand.source for operand in operands])
+        if type(result) in (int, float, str):
+            self._outside.guard(Check.TYPE, source, type(result))
+            free = [operand.free for operand, arg in zip(operands, args) if not is_constant(arg)]
+            return Variable(result, source, any(free))
+        if type(result) is bool:
+            self._outside.guard(Check.TRUE if result else Check.FALSE, source)
+        else:
+            for operand in operands:
+                self.fix(operand)
+        return result
+
+    def can_compute(self, value: Any) -> bool:
+        if type(value) is tuple or type(value) is torch.Size:
+            return all(map(self.can_compute, value))
+        return type(value) in _SYMBOLIC or is_constant(value)
+
+    def _are_sizes(self, function: Callable[..., Any], args: Sequence[Any]) -> bool:
+        if not any(type(arg) is torch.SymInt for arg in args):
+            return False
+        if not all(type(arg.value if type(arg) is Variable else arg) in (int, torch.SymInt) for arg in args):
+            return False
+        # Dividing by what may be zero or negative is left to Python.
+        divisor = self.for_size(args[-1])
+        return function not in (operator.floordiv, operator.mod) or self.simplify(divisor > 0)
+
+    def _operand(self, value: Any) -> Variable:
+        if type(value) in _SYMBOLIC:
+            return self.variable(value)
+        sources = self._outside.sources
+        if is_constant(value):
+            return Variable(value, sources.constant(value), free=False)
+        items = [self._operand(item) for item in value]
+        source = sources.gather([item.source for item in items])
+        if type(value) is torch.Size:
+            source = sources.apply(torch.Size, source)
+        return Variable(type(value)([item.value for item in items]), source, any(item.free for item in items))
+
+
+def _bracketed(source: Source) -> str:
+    return f"({source.label})" if " " in source.label else source.label

@@ -1,0 +1,332 @@
+"""Operators and the builtins that are operators in all but name: numbers first, then tensors, then the protocol."""
+
+from __future__ import annotations
+
+import math
+import operator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bytecode import operations
+from compiler.bytecode.instructions import NULL
+from compiler.bytecode.machine import Raised
+from compiler.tracer import dicts, sequences, standins
+from compiler.tracer.breaks import Break
+from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
+from compiler.tracer.registry import model, model_each
+from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant, is_value
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+)
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+# For each operator: its method, and the method to try on the right operand.
+_METHODS = {
+    **{getattr(operator, f"__{name}__"): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, f"__{name}__"): (f"__{name}__", f"__{mirror}__") for name, mirror in _MIRRORED.items()},
+    divmod: ("__divmod__", "__rdivmod__"),
+}
+_OUT_OF_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _ARITHMETIC}
+_UNARY = {
+    operator.neg: "__neg__", operator.pos: "__pos__", operator.invert: "__invert__", operator.abs: "__abs__",
+    abs: "__abs__", round: "__round__", math.floor: "__floor__", math.ceil: "__ceil__", math.trunc: "__trunc__",
+}  # fmt: skip
+_CONVERSIONS = {int: "__int__", float: "__float__", complex: "__complex__", operator.index: "__index__"}
+_TENSOR_OPERANDS = (FakeTensor, Variable, torch.SymInt, int, float, complex, numpy.number, numpy.bool_, numpy.ndarray)
+
+
+def _is_simple(value: Any) -> bool:
+    kind = type(value)
+    return kind is Variable or kind is torch.SymInt or kind is numpy.ndarray or is_value(value)
+
+
+def _reject_opaque(*values: Any) -> None:
+    for value in values:
+        if type(value) is Opaque:
+            raise Break("tensor-kind", value.source.label)
+
+
+@model_each(*_METHODS)
+def binary(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
+    left_kind, right_kind = type(left), type(right)
+    if left_kind in SCALARS and right_kind in SCALARS:
+        return natively(function, left, right)
+    if left_kind is FakeTensor or right_kind is FakeTensor:
+        if issubclass(left_kind, _TENSOR_OPERANDS) and issubclass(right_kind, _TENSOR_OPERANDS):
+            if left_kind is numpy.ndarray:
+                raise Break("value", "an operator of a NumPy array")
+            return tracer.recorder.record(function, (left, right), {})
+    elif _is_simple(left) and _is_simple(right):
+        return call_pure(function, tracer, left, right)
+    elif left_kind is Identity or right_kind is Identity:
+        return _compare_identities(function, tracer, left, right)
+    _reject_opaque(left, right)
+    return _by_protocol(function, tracer, left, right)
+
+
+def _compare_identities(function: Any, tracer: Tracer, left: Any, right: Any) -> bool:
+    if type(left) is not type(right) or function not in (operator.eq, operator.ne):
+        raise Break("object", "computing with the result of id()")
+    return tracer.outside.same(left.target, right.target) == (function is operator.eq)
+
+
+def _by_protocol(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
+    name, mirrored = _METHODS[function]
+    left_kind, right_kind = tracer.type_of(left), tracer.type_of(right)
+    is_comparison = name.strip("_") in _MIRRORED
+    attempts = [(left, name, right)]
+    if right_kind is not left_kind or is_comparison:
+        overrides = right_kind is not left_kind and issubclass(right_kind, left_kind)
+        attempts.insert(0 if overrides else 1, (right, mirrored, left))
+    for owner, method, other in attempts:
+        if (result := _attempt(tracer, owner, method, other)) is not NotImplemented:
+            return result
+    if function is operator.eq or function is operator.ne:
+        return tracer.outside.same(left, right) == (function is operator.eq)
+    if FakeTensor in (type(left), type(right)):
+        raise Break(
+            "op-error", f"{function.__name__} of a {left_kind.__name__} and a {right_kind.__name__} is not an op"
+        )
+    kinds = f"'{left_kind.__name__}' and '{right_kind.__name__}'"
+    raise Raised(TypeError(f"unsupported operand type(s) for {function.__name__}: {kinds}"))
+
+
+def _attempt(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
+    kind = tracer.type_of(owner)
+    if type(owner) is FakeTensor or tracer.lookup(kind, name) is NULL:
+        return NotImplemented
+    if not _is_simple(owner):
+        return tracer.call_special(owner, name, other)
+    if kind is str and name == "__mod__":
+        return call_pure(operator.mod, tracer, owner, other)
+    if kind in SCALARS and not issubclass(tracer.type_of(other), int | float | complex | str | bytes):
+        return NotImplemented
+    try:
+        return natively(getattr(kind, name), plain(tracer, owner), plain(tracer, other))
+    except NotPlain:
+        if kind is numpy.ndarray:
+            raise Break("object", "an operator of a NumPy array") from None
+        return NotImplemented
+
+
+@model_each(*_OUT_OF_PLACE)
+def _in_place(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
+    kind = type(left)
+    if kind is FakeTensor and issubclass(type(right), _TENSOR_OPERANDS):
+        return tracer.recorder.record(function, (left, right), {})
+    if kind is numpy.ndarray:
+        return tracer.call_special(left, f"__{function.__name__}__", right)
+    if kind not in SCALARS and not _is_simple(left) and kind is not Opaque:
+        result = _attempt(tracer, left, f"__{function.__name__}__", right)
+        if result is not NotImplemented:
+            return result
+    return binary(_OUT_OF_PLACE[function], tracer, left, right)
+
+
+@model(pow)
+def _pow(tracer: Tracer, base: Any, exp: Any, mod: Any = None) -> Any:
+    return binary(operator.pow, tracer, base, exp) if mod is None else call_pure(pow, tracer, base, exp, mod)
+
+
+@model_each(*_UNARY)
+def _unary(function: Any, tracer: Tracer, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(value) is FakeTensor and function.__module__ != "math" and function is not round:
+        return tracer.recorder.record(operator.abs if function is abs else function, (value,), {})
+    if type(value) is FakeTensor and function.__module__ == "math":
+        value = tracer.tensors.value_of(value, function.__name__)
+    if _is_simple(value):
+        return call_pure(function, tracer, value, *args, **kwargs)
+    return tracer.invoke_special(value, _UNARY[function], *args, *kwargs.values())
+
+
+@model_each(*_CONVERSIONS)
+def _convert(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs:
+        return call_pure(function, tracer, *args, **kwargs)
+    (value,) = args
+    if type(value) is FakeTensor:
+        return natively(function, tracer.tensors.value_of(value, f"{function.__name__}()"))
+    if tracer.numbers.is_symbolic(value) and tracer.type_of(value) is (int if function is operator.index else function):
+        return value
+    if type(tracer.lookup(tracer.type_of(value), _CONVERSIONS[function])) is FunctionType and not _is_simple(value):
+        return tracer.invoke_special(value, _CONVERSIONS[function])
+    _reject_opaque(value)
+    return call_pure(function, tracer, value)
+
+
+@model(bool, operator.truth)
+def truth(tracer: Tracer, value: Any = False) -> bool:
+    kind = type(value)
+    if kind in SCALARS or kind is tuple:
+        return bool(value)
+    if kind is FakeTensor:
+        return natively(bool, tracer.tensors.value_of(value))
+    if kind is torch.SymInt:
+        return tracer.numbers.simplify(value != 0)
+    if _is_simple(value):
+        return call_pure(bool, tracer, value)
+    if kind is Opaque:
+        raise Break("branch")
+    if tracer.lookup(kind, "__bool__") is not NULL:
+        return tracer.call_special(value, "__bool__")
+    if tracer.lookup(kind, "__len__") is not NULL:
+        return truth(tracer, tracer.call_special(value, "__len__"))
+    return True
+
+
+@model(operator.not_)
+def _not(tracer: Tracer, value: Any) -> bool:
+    return not truth(tracer, value)
+
+
+@model_each(operator.is_, operator.is_not)
+def _is(function: Any, tracer: Tracer, left: Any, right: Any) -> bool:
+    if type(left) is Variable or type(right) is Variable:
+        alike = tracer.type_of(left) is tracer.type_of(right)
+        return function(tracer.numbers.fix(left), tracer.numbers.fix(right)) if alike else function is operator.is_not
+    return tracer.outside.same(left, right) == (function is operator.is_)
+
+
+def equal(tracer: Tracer, left: Any, right: Any) -> bool:
+    """Equality as containers test it: identity first."""
+    if type(left) in SCALARS and type(right) in SCALARS:
+        return left is right or left == right
+    return tracer.outside.same(left, right) or truth(tracer, binary(operator.eq, tracer, left, right))
+
+
+@model(len)
+def _len(tracer: Tracer, value: Any) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is str or kind is torch.Size:
+        return len(value)
+    if kind is FakeTensor:
+        if not value.ndim:
+            raise Raised(TypeError("len() of a 0-d tensor"))
+        return tracer.numbers.simplify(value.shape[0])
+    if _is_simple(value):
+        return call_pure(len, tracer, value)
+    if tracer.lookup(tracer.type_of(value), "__len__") is NULL:
+        raise Raised(TypeError(f"object of type '{tracer.type_of(value).__name__}' has no len()"))
+    return tracer.invoke_special(value, "__len__")
+
+
+@model(operator.getitem)
+def _getitem(tracer: Tracer, container: Any, key: Any) -> Any:
+    kind = type(container)
+    if kind is FakeTensor:
+        return tracer.recorder.record(operator.getitem, (container, key), {})
+    if kind is dict:
+        return dicts.getitem(tracer, container, key)
+    if kind is list or kind is tuple or kind is torch.Size:
+        return sequences.getitem(tracer, container, key)
+    if _is_simple(container):
+        return call_pure(operator.getitem, tracer, container, as_index(tracer, key) if type(key) is slice else key)
+    if issubclass(kind, type) and tracer.lookup(kind, "__getitem__") is NULL:
+        return call_pure(operator.getitem, tracer, container, key)
+    if tracer.lookup(tracer.type_of(container), "__getitem__") is NULL:
+        raise Raised(TypeError(f"'{tracer.type_of(container).__name__}' object is not subscriptable"))
+    return tracer.invoke_special(container, "__getitem__", key)
+
+
+@model(operator.setitem)
+def _setitem(tracer: Tracer, container: Any, key: Any, value: Any) -> Any:
+    if type(container) is FakeTensor:
+        return tracer.recorder.record(operator.setitem, (container, key, value), {})
+    return tracer.invoke_special(container, "__setitem__", key, value)
+
+
+@model(operations.set_item)
+def _set_item(tracer: Tracer, value: Any, container: Any, key: Any) -> Any:
+    return _setitem(tracer, container, key, value)
+
+
+@model(operator.delitem)
+def _delitem(tracer: Tracer, container: Any, key: Any) -> Any:
+    return tracer.invoke_special(container, "__delitem__", key)
+
+
+@model(operator.contains)
+def _contains(tracer: Tracer, container: Any, item: Any) -> Any:
+    if _is_simple(container):
+        return call_pure(operator.contains, tracer, container, item)
+    if tracer.lookup(tracer.type_of(container), "__contains__") is NULL:
+        return tracer.interpret(standins.search, (container, item), {})
+    return truth(tracer, tracer.call_special(container, "__contains__", item))
+
+
+@model(operations.is_in)
+def _is_in(tracer: Tracer, item: Any, container: Any) -> Any:
+    return _contains(tracer, container, item)
+
+
+@model(object.__eq__)
+def _object_eq(tracer: Tracer, left: Any, right: Any) -> Any:
+    return True if tracer.outside.same(left, right) else NotImplemented
+
+
+@model(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+def _unordered(tracer: Tracer, left: Any, right: Any) -> Any:
+    return NotImplemented
+
+
+@model_each(str, repr, ascii, format)
+def _to_text(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    value = args[0] if args else ""
+    kind = tracer.type_of(value)
+    if kind is str and len(args) == 1 and function in (str, format):
+        return value
+    if type(value) is FakeTensor or type(value) is Opaque:
+        raise Break("value", "formatting")
+    if not (_is_simple(value) or is_constant(value)):
+        order = {format: ("__format__", "__str__", "__repr__"), str: ("__str__", "__repr__")}.get(
+            function, ("__repr__",)
+        )
+        for name in order:
+            method = tracer.lookup(kind, name)
+            if type(method) is FunctionType:
+                return tracer.invoke(
+                    method, (value, args[1] if args[1:] else "") if name == "__format__" else (value,), {}
+                )
+            if method is not getattr(object, name):
+                break
+        if issubclass(kind, BaseException):
+            return _exception_text(function, tracer, value)
+    return call_pure(function, tracer, *args, **kwargs)
+
+
+def _exception_text(function: Any, tracer: Tracer, exception: BaseException) -> str:
+    kind = type(exception)
+    if kind.__str__ not in (BaseException.__str__, KeyError.__str__, AttributeError.__str__, NameError.__str__):
+        raise Break("object", f"formatting a {kind.__name__}")
+    twin = kind.__new__(kind)
+    twin.args = call_pure(tuple, tracer, tracer.call(getattr, exception, "args"))
+    return function(twin)
+
+
+@model(operations.build_string)
+def _build_string(tracer: Tracer, *pieces: Any) -> Any:
+    return call_pure(operations.build_string, tracer, *pieces)
+
+
+@model(str.join)
+def _join(tracer: Tracer, separator: Any, iterable: Any) -> Any:
+    return call_pure(str.join, tracer, separator, tuple(tracer.items_of(iterable)))

@@ -1,0 +1,112 @@
+"""Running native code while tracing. It gets only values that it can read without calling back into the program."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bytecode.machine import Raised
+from compiler.guards.sources import name_of
+from compiler.tracer.breaks import Break
+from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_COPIED = (list, tuple, set, frozenset, collections.deque, torch.Size)
+
+
+class NotPlain(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call native code whose exceptions are the program's own."""
+    try:
+        return function(*args, **kwargs)
+    except (Raised, Break, RecursionError):
+        raise
+    except Exception as error:
+        raise Raised(error.with_traceback(None)) from None
+
+
+def plain(tracer: Tracer, value: Any) -> Any:
+    """A copy of `value` made of constants and builtin containers alone. Changing numbers in it are fixed."""
+    kind = type(value)
+    if kind in SCALARS or is_constant(value):
+        return value
+    if kind is Variable or kind is torch.SymInt:
+        return tracer.numbers.fix(value)
+    if kind in _COPIED:
+        return kind([plain(tracer, item) for item in tracer.items_of(value)])
+    if kind is dict or kind is collections.OrderedDict:
+        return kind({plain(tracer, key): plain(tracer, item) for key, item in tracer.pairs_of(value)})
+    if kind is slice:
+        return slice(*plain(tracer, (value.start, value.stop, value.step)))
+    if kind is numpy.ndarray and value.dtype != object:
+        return tracer.outside.array(value)
+    if issubclass(kind, str | int | float):
+        return value
+    raise NotPlain(value)
+
+
+def call_pure(function: Callable[..., Any], tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose result depends on its arguments alone."""
+    if not kwargs and not all(map(is_constant, args)) and all(map(tracer.numbers.can_compute, args)):
+        return tracer.numbers.compute(function, args)
+    try:
+        args, kwargs = plain(tracer, args), plain(tracer, kwargs)
+    except NotPlain as found:
+        if type(found.value) is not FakeTensor:
+            raise Break("object", f"{name_of(function)} of {describe(tracer, found.value)}") from None
+        raise Break("value", name_of(function)) from None
+    return natively(function, *args, **kwargs)
+
+
+def describe(tracer: Tracer, value: Any) -> str:
+    known = tracer.outside.known.get(id(value))
+    return known.source.label if known and known.source.label else f"a {tracer.type_of(value).__name__}"
+
+
+def as_key(tracer: Tracer, key: Any) -> Any:
+    """`key`, made safe for a native dict or set to hash and compare."""
+    kind = type(key)
+    if kind in SCALARS or is_constant(key):
+        return key
+    if kind is Variable or kind is torch.SymInt:
+        return tracer.numbers.fix(key)
+    if kind is Identity:
+        tracer.outside.identity_matters(key.target)
+        return key
+    hasher = object.__hash__ if kind in (FakeTensor, Opaque) else tracer.lookup(kind, "__hash__")
+    if hasher is None:
+        raise Raised(TypeError(f"unhashable type: '{kind.__name__}'"))
+    if issubclass(kind, tuple) and type(hasher) is not FunctionType:
+        items: Sequence[Any] = [as_key(tracer, item) for item in tuple.__iter__(key)]
+        return key if all(new is old for new, old in zip(items, key)) else tuple(items)
+    if type(hasher) is FunctionType and not issubclass(kind, enum.Enum):
+        raise Break("object", f"using a {kind.__name__}, which defines __hash__, as a key")
+    tracer.outside.identity_matters(key)
+    return key
+
+
+def as_index(tracer: Tracer, index: Any) -> Any:
+    """An int, or a slice of ints, that native code can index with."""
+    kind = type(index)
+    if kind is int or index is None:
+        return index
+    if kind is slice:
+        return slice(*[as_index(tracer, part) for part in (index.start, index.stop, index.step)])
+    if kind is Variable or kind is torch.SymInt:
+        return tracer.numbers.fix(index)
+    if is_constant(index):
+        return index
+    return tracer.numbers.fix(tracer.call_special(index, "__index__"))

@@ -1,0 +1,327 @@
+"""Builds the captured graph: runs each op on fakes for its metadata, and adds its node."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+from torch import fx
+
+from compiler.bridge import tracing_fakes, tracing_modes
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.guards.sources import Source, name_of
+from compiler.tracer import sequences
+from compiler.tracer.breaks import Break, GiveUp
+from compiler.tracer.inputs import TensorInput
+from compiler.tracer.outside import make_tuple
+from compiler.tracer.values import VALUE_TYPES, Opaque, Variable
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+MOST_NODES = 50_000  # Adam's step over a thousand parameters has about 20,000
+
+# Ops whose results have the same metadata for any value of a float argument, so that it can be an input.
+_TAKES_ANY_FLOAT = re.compile(
+    r"(foreach_)?[ir]?(add|sub|subtract|mul|multiply|div|divide|truediv|true_divide|pow|addcmul|addcdiv|lerp|clamp"
+    r"|clip|clamp_min|clamp_max|minimum|maximum|masked_fill|fill|full|full_like|new_full|where|lt|le|gt|ge|eq|ne"
+    r"|setitem|scalar_tensor)"
+)
+_WRITES_UNSEEN = re.compile(r"batch_norm|instance_norm")  # their statistics change without a new version
+_SYMBOLIC_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
+    "Mod": operator.mod, "PythonMod": operator.mod, "Max": torch.sym_max, "Min": torch.sym_min,
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class GraphInput:
+    node: fx.Node
+    source: Source
+    real: Any
+    tensor: TensorInput | None = None
+
+
+class _Call:
+    """The arguments of one op, as the fake run takes them."""
+
+    def __init__(self, takes_floats: bool, fixed: bool = False) -> None:
+        self.takes_floats = takes_floats
+        self.fixed = fixed  # every changing number is to be fixed
+        self.tensors: list[FakeTensor] = []
+        self.floats: dict[int, Variable] = {}  # by the id of the float that stands for it in the fake run
+        self.symbolic = False
+
+
+class Recorder:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.graph = fx.Graph()
+        self.inputs: list[GraphInput] = []
+        self.operations = 0
+        self.written: set[int] = set()  # storages
+        self.uses_offsets = False
+        self.region: int | None = None  # the call of `checkpoint` that is being traced
+        self.entry_modes = self.modes = self._graph_modes = tracing_modes.current_modes()
+        self._nodes: dict[int, tuple[FakeTensor, fx.Node]] = {}
+        self._input_of: dict[int, GraphInput] = {}
+        self._numbers: dict[Any, fx.Node] = {}  # by sympy expression
+        self._symbol_makers: dict[Any, tuple[str, fx.Node, int]] = {}
+        self._first_operation = self.graph.create_node("output", "output", ((),))
+
+    def tensor_input(self, fake: FakeTensor, tensor: TensorInput) -> None:
+        node = self._placeholder(tensor.source, fake)
+        node.meta["parameter"] = isinstance(tensor.real, torch.nn.Parameter) or self._tracer.is_buffer(tensor.source)
+        self._nodes[id(fake)] = fake, node
+        self.inputs.append(GraphInput(node, tensor.source, tensor.real, tensor))
+        self._input_of[id(fake)] = self.inputs[-1]
+        for method, numbers in (("size", tensor.shape), ("stride", tensor.strides)):
+            for dim, number in enumerate(numbers):
+                if type(number) is not int:
+                    self._symbol_makers.setdefault(tracing_fakes.symbol_of(number), (method, node, dim))
+
+    def number_input(self, symbol: Any, source: Source, value: Any) -> None:
+        node = self._numbers[tracing_fakes.symbol_of(symbol)] = self._placeholder(source, symbol)
+        self.inputs.append(GraphInput(node, source, value))
+
+    def _placeholder(self, source: Source, value: Any) -> fx.Node:
+        name = re.sub(r"\W+", "_", source.label, flags=re.ASCII).strip("_")[-60:] or "value"
+        with self.graph.inserting_before(self._first_operation):
+            node = self.graph.create_node("placeholder", "input", name=name if name != "self" else "self_")
+        node.target = node.name
+        node.meta.update(val=value, location=self._tracer.location(), module=self._tracer.scope(), source=source.label)
+        return node
+
+    def input_of(self, fake: FakeTensor) -> GraphInput | None:
+        return self._input_of.get(id(fake))
+
+    def node_of(self, fake: FakeTensor) -> fx.Node:
+        return self._nodes[id(fake)][1]
+
+    def bind(self, fake: FakeTensor, node: fx.Node) -> None:
+        self._nodes[id(fake)] = fake, node
+
+    def query(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Ask a fake about its metadata. That makes no node."""
+        call = _Call(takes_floats=False, fixed=True)
+        try:
+            result = function(
+                *self._for_fakes(tuple(args), call), **{k: self._for_fakes(v, call) for k, v in kwargs.items()}
+            )
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            raise _failure(name_of(function), error) from None
+        numbers = self._tracer.numbers
+        numbers.guard_conditions()
+        return type(result)(map(numbers.simplify, result)) if isinstance(result, tuple) else numbers.simplify(result)
+
+    def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None) -> Any:
+        """Add a call of a function, or of the tensor method that `target` names, and give its fake result."""
+        name = name or (target if type(target) is str else target.__name__)
+        function = getattr(torch.Tensor, target) if type(target) is str else target
+        call = _Call(takes_floats=bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
+        while True:
+            fake_args = self._for_fakes(tuple(args), call)
+            fake_kwargs = {key: self._for_fakes(value, call) for key, value in kwargs.items()}
+            versions = [tracing_fakes.version_of(tensor) for tensor in call.tensors]
+            try:
+                result = self._tracer.metadata.run(function, fake_args, fake_kwargs, call.tensors, self.modes)
+                break
+            except RecursionError:
+                raise
+            except Exception as error:
+                if not call.symbolic or call.fixed:
+                    raise _failure(name, error) from None
+                call = _Call(takes_floats=False, fixed=True)  # some ops take only plain ints
+        self._tracer.numbers.guard_conditions()
+        written = [tensor for tensor, old in zip(call.tensors, versions) if tracing_fakes.version_of(tensor) != old]
+        if _WRITES_UNSEEN.search(name) and any(flag is True for flag in (*fake_args, *fake_kwargs.values())):
+            written += call.tensors[1:]
+        if type(result) is FakeTensor and id(result) in self._nodes and not written and not name.endswith("_"):
+            return result  # `x.contiguous()` and its like, with nothing to do
+        if not _is_graph_value(result):
+            self._tracer.touch()
+            raise Break("tensor-kind" if type(result) is FakeTensor else "value", f"the result of {name}")
+        self.written.update(map(tracing_fakes.storage_id, written))
+        self.uses_offsets |= "as_strided" in name
+        self.sync_modes()
+        kind = "call_method" if type(target) is str else "call_function"
+        node_args = self._for_graph(fake_args, call)
+        node_kwargs = {key: self._for_graph(value, call) for key, value in fake_kwargs.items()}
+        result = self._bind_results(result, self.add(kind, target, node_args, node_kwargs, result, name.strip("_")))
+        if call.floats:
+            for tensor in (*written, result):
+                if type(tensor) is FakeTensor:
+                    tracing_fakes.forget_value(tensor)
+        self.operations += 1
+        self._tracer.touch()
+        if self.operations > MOST_NODES:
+            raise GiveUp("limit", f"{MOST_NODES:,} ops in one graph")
+        return result
+
+    def add(
+        self, kind: str, target: Any, args: tuple, kwargs: dict[str, Any], value: Any, name: str | None = None
+    ) -> fx.Node:
+        node = self.graph.create_node(kind, target, args, kwargs, name and re.sub(r"\W", "_", name))
+        node.meta.update(val=value, location=self._tracer.location(), module=self._tracer.scope())
+        if self.region is not None:
+            node.meta["checkpoint"] = self.region
+        return node
+
+    def sync_modes(self, modes: tracing_modes.Modes | None = None) -> None:
+        """Switch the graph's modes to the program's. Done only before an op, so that idle switches leave no nodes."""
+        modes = modes or self.modes
+        if modes != self._graph_modes:
+            self._graph_modes = modes
+            self.add("call_function", tracing_modes.switch_modes, tuple(modes), {}, None)
+
+    def _bind_results(self, result: Any, node: fx.Node) -> Any:
+        if type(result) is FakeTensor:
+            self.bind(result, node)
+        elif isinstance(result, tuple | list):
+            items = [
+                self._bind_results(item, self.add("call_function", operator.getitem, (node, position), {}, item))
+                if isinstance(item, FakeTensor | tuple | list) and id(item) not in self._nodes
+                else self._tracer.numbers.simplify(item)
+                for position, item in enumerate(result)
+            ]
+            return items if type(result) is list else make_tuple(type(result), items)
+        return result
+
+    def _for_fakes(self, value: Any, call: _Call) -> Any:
+        kind, numbers = type(value), self._tracer.numbers
+        if kind is FakeTensor:
+            call.tensors.append(value)
+            if item := self._input_of.get(id(value)):
+                self._tracer.outside.used(item.source)
+            return value
+        if kind in VALUE_TYPES:
+            return value
+        if kind is Variable and type(value.value) is float:
+            if not (value.free and call.takes_floats and math.isfinite(value.value)):
+                return numbers.fix(value)
+            stand_in = float.fromhex(value.value.hex())  # a new object, which `_for_graph` can tell from equal floats
+            call.floats[id(stand_in)] = value
+            return stand_in
+        if kind is Variable or kind is torch.SymInt:
+            value = numbers.fix(value) if call.fixed else numbers.for_size(value)
+            call.symbolic |= type(value) is torch.SymInt
+            return value
+        if issubclass(kind, tuple | list):
+            items = [self._for_fakes(item, call) for item in sequences.contents(self._tracer, value)]
+            return items if issubclass(kind, list) else torch.Size(items) if kind is torch.Size else tuple(items)
+        if kind is slice:
+            return slice(*self._for_fakes((value.start, value.stop, value.step), call))
+        return self._unusual_argument(value, call)
+
+    def _unusual_argument(self, value: Any, call: _Call) -> Any:
+        kind = type(value)
+        if issubclass(kind, numpy.number | numpy.bool_):
+            return value.item()
+        if kind is numpy.ndarray:
+            return self._for_fakes(self.constant_tensor(value), call)
+        if value is int or value is float or value is bool or value is complex:
+            return torch.empty(0, dtype=value).dtype
+        if issubclass(kind, str | int):
+            return str.__str__(value) if issubclass(kind, str) else int.__int__(value)
+        if kind is Opaque:
+            raise Break("tensor-kind", value.source.label)
+        if kind is torch.Generator:
+            raise Break("random", "an op with generator=")
+        raise Break("object", f"passing {name_of(value)} to an op")
+
+    def constant_tensor(self, array: numpy.ndarray) -> FakeTensor:
+        """A tensor with an array's contents, which the graph must not write to or return."""
+        outside = self._tracer.outside
+        try:
+            if id(array) in outside.known:
+                return outside.read_again(torch.from_numpy, array)
+            tensor = torch.from_numpy(array.copy())
+        except (TypeError, ValueError) as error:
+            raise _failure("from_numpy", error) from None
+        return outside.load(outside.sources.constant(tensor, "array"), tensor)
+
+    def _for_graph(self, value: Any, call: _Call) -> Any:
+        kind = type(value)
+        if kind is FakeTensor:
+            return self._nodes[id(value)][1]
+        if kind is float and id(value) in call.floats:
+            return self._numbers[tracing_fakes.symbol_of(self._tracer.numbers.float_symbol(call.floats[id(value)]))]
+        if kind is torch.SymInt:
+            return self._number_node(value)
+        if kind is tuple or kind is list or kind is torch.Size:
+            return (list if kind is list else tuple)(self._for_graph(item, call) for item in value)
+        if kind is slice:
+            return slice(*self._for_graph((value.start, value.stop, value.step), call))
+        return list(value) if kind is range else value
+
+    def _number_node(self, number: torch.SymInt) -> Any:
+        expression = tracing_fakes.expression_of(number)
+        node = self._expression_node(expression)
+        if node is None:  # Python computes it, and the graph takes it as an input
+            variable = self._tracer.numbers.variable(number)
+            node = self._numbers[expression] = self._placeholder(variable.source, number)
+            self.inputs.append(GraphInput(node, variable.source, variable.value))
+        if isinstance(node, fx.Node):
+            node.meta["val"] = number
+        return node
+
+    def _expression_node(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._numbers:
+            return self._numbers[expression]
+        if expression.is_Symbol:
+            method, tensor, dim = self._symbol_makers[expression]
+            with self.graph.inserting_after(self._first_operation):  # before any op can reshape the input in place
+                node = self.add("call_method", method, (tensor, dim), {}, None)
+        else:
+            function, terms = _SYMBOLIC_OPERATORS.get(type(expression).__name__), expression.args
+            if expression.is_Pow and terms[1].is_Integer and terms[1] > 0:
+                function, terms = operator.mul, [terms[0]] * int(terms[1])
+            operands = [self._expression_node(term) for term in terms] if function else [None]
+            if any(operand is None for operand in operands):
+                return None
+            node = functools.reduce(lambda *pair: self.add("call_function", function, pair, {}, None), operands)
+        self._numbers[expression] = node
+        return node
+
+    def finish(self, outputs: Sequence[FakeTensor]) -> None:
+        """Close the graph, and drop the inputs that no op uses."""
+        self.sync_modes(self.entry_modes)
+        self.graph.erase_node(self._first_operation)
+        self.graph.output(tuple(self.node_of(output) for output in outputs))
+        for node in reversed(self.graph.nodes):
+            is_pick = node.target is operator.getitem and isinstance(node.args[0].meta["val"], tuple | list)  # type: ignore[union-attr]
+            if is_pick and not node.users:
+                self.graph.erase_node(node)
+        # Later stages find the value of each symbol in the input that it was made for.
+        holders = {node for _, node, _ in self._symbol_makers.values()}
+        unused = [item for item in self.inputs if not item.node.users and item.node not in holders and item.tensor]
+        for item in unused:
+            self.graph.erase_node(item.node)
+        dropped = set(unused)
+        self.inputs = [item for item in self.inputs if item not in dropped]
+
+
+def _is_graph_value(result: Any) -> bool:
+    if type(result) is FakeTensor:
+        return result.layout is torch.strided and not result.is_nested
+    if isinstance(result, tuple | list):
+        return all(type(item) in (int, torch.SymInt) or _is_graph_value(item) for item in result)
+    return result is None
+
+
+def _failure(name: str, error: Exception) -> Break:
+    if isinstance(error, tracing_fakes.NEEDS_DATA):
+        return Break("value", name)
+    if isinstance(error, tracing_fakes.SIZE_NEEDS_DATA):
+        return Break("size", "indexing with a mask" if name == "getitem" else name)
+    first_line = next(iter(str(error).strip().splitlines()), "")[:200]
+    return Break("op-error", f"{name} raised {type(error).__name__} on fake tensors: {first_line}")

@@ -1,0 +1,402 @@
+"""Python versions of builtins that call back into the program. The tracer interprets them in place of the C ones.
+
+They are ordinary Python: after a break, concrete mode may finish one of them on real values.
+"""
+
+import builtins
+import contextlib
+import copyreg
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from compiler.bytecode.instructions import ABSENT, DONE
+from compiler.tracer.registry import stands_for
+
+
+def call_target(target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every call."""
+    return target(*args, **kwargs)
+
+
+@stands_for(type.__call__)
+def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    instance = kind.__new__(kind, *args, **kwargs)
+    if issubclass(type(instance), kind) and type(instance).__init__ is not object.__init__:
+        type(instance).__init__(instance, *args, **kwargs)
+    return instance
+
+
+@stands_for(functools.partial.__call__)
+def call_partial(partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return partial.func(*partial.args, *args, **{**partial.keywords, **kwargs})
+
+
+@stands_for(operator.call)
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def get_items(keys: tuple, container: Any) -> Any:
+    return container[keys[0]] if len(keys) == 1 else tuple([container[key] for key in keys])
+
+
+def get_attributes(paths: tuple, owner: Any) -> Any:
+    found = [functools.reduce(getattr, path.split("."), owner) for path in paths]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def call_method(name: str, args: tuple, kwargs: dict[str, Any], owner: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
+@stands_for(operator.itemgetter)
+def _itemgetter(*keys: Any) -> Any:
+    return functools.partial(get_items, keys)
+
+
+@stands_for(operator.attrgetter)
+def _attrgetter(*paths: str) -> Any:
+    return functools.partial(get_attributes, paths)
+
+
+@stands_for(operator.methodcaller)
+def _methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return functools.partial(call_method, name, args, kwargs)
+
+
+def drain(iterable: Any, kind: type) -> Any:
+    items = [item for item in iterable]  # noqa: C416 (`list` is what this stands for)
+    return items if kind is list else kind(items)
+
+
+def next_or_done(iterator: Any) -> Any:
+    try:
+        return type(iterator).__next__(iterator)
+    except StopIteration:
+        return DONE
+
+
+def resume_once(generator: Any, default: Any) -> Any:
+    for item in generator:
+        return item
+    if default is not ABSENT:
+        return default
+    raise StopIteration() if generator.result is None else StopIteration(generator.result)
+
+
+def call_until(function: Callable[[], Any], sentinel: Any) -> Iterator:
+    while (item := function()) is not sentinel and item != sentinel:
+        yield item
+
+
+def index_until_error(sequence: Any) -> Iterator:
+    for position in itertools.count():
+        try:
+            item = sequence[position]
+        except (IndexError, StopIteration):
+            return
+        yield item
+
+
+def index_backwards(sequence: Any, length: int) -> Iterator:
+    for position in range(length - 1, -1, -1):
+        yield sequence[position]
+
+
+def search(container: Any, wanted: Any) -> bool:
+    return any(item is wanted or item == wanted for item in container)
+
+
+@stands_for(builtins.any)
+def _any(iterable: Any, /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+@stands_for(builtins.all)
+def _all(iterable: Any, /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+def add_up(items: list, start: Any) -> Any:
+    for item in items:
+        start = start + item
+    return start
+
+
+def sum_lazily(iterable: Any, start: Any) -> Any:
+    return sum(list(iterable), start)
+
+
+@stands_for(math.prod)
+def _prod(iterable: Any, /, *, start: Any = 1) -> Any:
+    for item in iterable:
+        start = start * item
+    return start
+
+
+def extreme(beats: Callable[[Any, Any], Any], *args: Any, key: Any = None, default: Any = ABSENT) -> Any:
+    best = best_key = ABSENT
+    for item in args[0] if len(args) == 1 else args:
+        item_key = item if key is None else key(item)
+        if best is ABSENT or beats(item_key, best_key):
+            best, best_key = item, item_key
+    if best is ABSENT:
+        return min(()) if default is ABSENT else default
+    return best
+
+
+@stands_for(builtins.sorted)
+def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list:
+    items = list(iterable)
+    items.sort(key=key, reverse=reverse)
+    return items
+
+
+@stands_for(functools.reduce)
+def _reduce(function: Callable[[Any, Any], Any], iterable: Any, initial: Any = ABSENT) -> Any:
+    for item in iterable:
+        initial = item if initial is ABSENT else function(initial, item)
+    if initial is ABSENT:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return initial
+
+
+@stands_for(builtins.enumerate)
+def _enumerate(iterable: Any, start: int = 0) -> Iterator:
+    return numbered(iter(iterable), operator.index(start))
+
+
+def numbered(iterator: Iterator, count: int) -> Iterator:
+    for item in iterator:
+        yield count, item
+        count += 1
+
+
+@stands_for(builtins.zip)
+def _zip(*iterables: Any, strict: bool = False) -> Iterator:
+    return zipped([iter(iterable) for iterable in iterables], strict)
+
+
+def zipped(iterators: list, strict: bool) -> Iterator:
+    while iterators:
+        items: list = []
+        for iterator in iterators:
+            for item in iterator:
+                items.append(item)
+                break
+            else:
+                if strict:
+                    _check_ended(iterators, len(items))
+                return
+        yield tuple(items)
+
+
+def _check_ended(iterators: list, ended: int) -> None:
+    for position in [ended] if ended else range(1, len(iterators)):
+        if ended or next(iterators[position], DONE) is not DONE:
+            earlier = "argument 1" if position == 1 else f"arguments 1-{position}"
+            raise ValueError(f"zip() argument {position + 1} is {'shorter' if ended else 'longer'} than {earlier}")
+
+
+@stands_for(builtins.map)
+def _map(function: Any, first: Any, /, *others: Any, strict: bool = False) -> Iterator:
+    if others:
+        return (function(*items) for items in zip(first, *others, strict=strict))
+    return (function(item) for item in first)
+
+
+@stands_for(builtins.filter)
+def _filter(function: Any, iterable: Any, /) -> Iterator:
+    return (item for item in iterable if (item if function is None else function(item)))
+
+
+@stands_for(itertools.filterfalse)
+def _filterfalse(function: Any, iterable: Any, /) -> Iterator:
+    return (item for item in iterable if not (item if function is None else function(item)))
+
+
+@stands_for(itertools.starmap)
+def _starmap(function: Any, iterable: Any, /) -> Iterator:
+    return (function(*items) for items in iterable)
+
+
+@stands_for(itertools.compress)
+def _compress(data: Any, selectors: Any) -> Iterator:
+    return (item for item, keep in zip(data, selectors) if keep)
+
+
+@stands_for(itertools.chain)
+def _chain(*iterables: Any) -> Iterator:
+    return (item for iterable in iterables for item in iterable)
+
+
+@stands_for(vars(itertools.chain)["from_iterable"])
+def _chain_from(_: type, iterables: Any, /) -> Iterator:
+    return (item for iterable in iterables for item in iterable)
+
+
+@stands_for(itertools.count)
+def _count(start: Any = 0, step: Any = 1) -> Iterator:
+    while True:
+        yield start
+        start = start + step
+
+
+@stands_for(itertools.repeat)
+def _repeat(object: Any, times: int | None = None) -> Iterator:
+    for _ in itertools.count() if times is None else range(times):
+        yield object
+
+
+@stands_for(itertools.cycle)
+def _cycle(iterable: Any, /) -> Iterator:
+    saved = []
+    for item in iterable:
+        saved.append(item)
+        yield item
+    while saved:
+        for item in saved:  # noqa: UP028 (`yield from` would pass on what is sent)
+            yield item
+
+
+@stands_for(itertools.islice)
+def _islice(iterable: Any, /, *bounds: Any) -> Iterator:
+    window = slice(*bounds)
+    start, stop, step = window.start or 0, window.stop, 1 if window.step is None else window.step
+    if start < 0 or (stop is not None and stop < 0) or step <= 0:
+        raise ValueError("Indices for islice() must be None or an integer: 0 <= x <= sys.maxsize.")
+    positions = itertools.count() if stop is None else range(max(start, stop))
+    return (item for at, item in zip(positions, iterable) if at >= start and (at - start) % step == 0)
+
+
+@stands_for(itertools.accumulate)
+def _accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator:
+    total = ABSENT if initial is None else initial
+    if total is not ABSENT:
+        yield total
+    for item in iterable:
+        total = item if total is ABSENT else total + item if func is None else func(total, item)
+        yield total
+
+
+@stands_for(itertools.pairwise)
+def _pairwise(iterable: Any, /) -> Iterator:
+    previous = ABSENT
+    for item in iterable:
+        if previous is not ABSENT:
+            yield previous, item
+        previous = item
+
+
+@stands_for(itertools.takewhile)
+def _takewhile(predicate: Any, iterable: Any, /) -> Iterator:
+    for item in iterable:
+        if not predicate(item):
+            return
+        yield item
+
+
+@stands_for(itertools.dropwhile)
+def _dropwhile(predicate: Any, iterable: Any, /) -> Iterator:
+    dropping = True
+    for item in iterable:
+        dropping = dropping and predicate(item)
+        if not dropping:
+            yield item
+
+
+@stands_for(itertools.zip_longest)
+def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator:
+    iterators = [iter(iterable) for iterable in iterables]
+    while True:
+        items = [next(iterator, DONE) for iterator in iterators]
+        if all(item is DONE for item in items):
+            return
+        yield tuple([fillvalue if item is DONE else item for item in items])
+
+
+@stands_for(itertools.groupby)
+def _groupby(iterable: Any, key: Any = None) -> Iterator:
+    group: list = []
+    group_key = None
+    for item in iterable:
+        item_key = item if key is None else key(item)
+        if group and item_key is not group_key and item_key != group_key:
+            yield group_key, iter(group)
+            group = []
+        if not group:
+            group_key = item_key
+        group.append(item)
+    if group:
+        yield group_key, iter(group)
+
+
+@stands_for(itertools.tee)
+def _tee(iterable: Any, count: int = 2, /) -> tuple:
+    iterator, seen = iter(iterable), []  # type: ignore[var-annotated]
+    return tuple([_replay(iterator, seen) for _ in range(count)])
+
+
+def _replay(iterator: Iterator, seen: list) -> Iterator:
+    for position in itertools.count():
+        if position == len(seen):
+            seen.append(next(iterator, DONE))
+        if seen[position] is DONE:
+            return
+        yield seen[position]
+
+
+@stands_for(*filter(None, [getattr(itertools, "batched", None)]))
+def _batched(iterable: Any, n: int) -> Iterator:
+    iterator = iter(iterable)
+    while batch := tuple(itertools.islice(iterator, n)):
+        yield batch
+
+
+@stands_for(object.__ne__)
+def _not_equal(left: Any, right: Any) -> Any:
+    equal = type(left).__eq__(left, right)
+    return equal if equal is NotImplemented else not equal
+
+
+@stands_for(object.__reduce_ex__)
+def _reduce_ex(instance: Any, protocol: int) -> Any:
+    """What `copy` takes an object apart with."""
+    kind = type(instance)
+    if kind.__reduce__ is not object.__reduce__:
+        return instance.__reduce__()
+    args = instance.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
+    items = iter(instance) if isinstance(instance, list) else None
+    pairs = iter(instance.items()) if isinstance(instance, dict) else None
+    return copyreg.__newobj__, (kind, *args), instance.__getstate__(), items, pairs  # type: ignore[attr-defined]
+
+
+@stands_for(object.__getstate__)
+def _getstate(instance: Any) -> Any:
+    state = getattr(instance, "__dict__", None) or None
+    names = [name for base in type(instance).__mro__ for name in base.__dict__.get("__slots__", ())]
+    slots = {name: getattr(instance, name) for name in names if not name.startswith("__") and hasattr(instance, name)}
+    return (state, slots) if slots else state
+
+
+class Unrecorded(contextlib.ContextDecorator):
+    """Stands for a profiler's range, which has no meaning inside a graph."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> "Unrecorded":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None

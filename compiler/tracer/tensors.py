@@ -1,0 +1,321 @@
+"""Tensors while tracing: their attributes and methods, and the functions of torch that become nodes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from compiler.bridge import tracing_fakes, tracing_names
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bytecode.instructions import NULL
+from compiler.guards.checks import Check
+from compiler.tracer import arrays, attributes, dicts, tensor_standins
+from compiler.tracer.breaks import Break
+from compiler.tracer.plain import call_pure, natively
+from compiler.tracer.registry import MODELS, model, model_each, register
+from compiler.tracer.values import C_FIELDS, C_METHODS, Decline, Opaque
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_METADATA = frozenset({
+    "dtype", "device", "ndim", "layout", "requires_grad", "itemsize", "is_sparse", "is_sparse_csr", "is_nested",
+    "is_quantized", "is_mkldnn", "names",
+})  # fmt: skip
+_DEVICE_TESTS = {f"is_{device}": device for device in ("cpu", "cuda", "meta", "mps", "xpu", "xla", "ipu", "mtia")}
+_VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+_QUERIES = frozenset({
+    "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
+    "is_signed", "element_size", "get_device", "is_same_size", "is_conj", "is_neg", "result_type", "has_names",
+    "dim_order",
+})  # fmt: skip
+_READS_VALUES = ("item", "tolist")
+_REFUSED = {
+    "autograd": (
+        "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_is_view", "is_inference",
+    ),
+    "value": ("numpy", "__array__", "__repr__", "__format__", "__dlpack__", "apply_", "map_", "map2_"),
+    "storage": (
+        "data_ptr", "untyped_storage", "storage", "_typed_storage", "storage_offset", "set_", "resize_", "resize_as_",
+        "share_memory_", "is_shared", "is_pinned", "pin_memory", "record_stream", "is_set_to", "as_subclass",
+        "__reduce_ex__", "__setstate__", "frombuffer", "from_file",
+    ),
+}  # fmt: skip
+_REFUSALS = {name: kind for kind, names in _REFUSED.items() for name in names}
+_AS_BUILTINS = {
+    "__len__": len, "__iter__": iter, "__bool__": bool, "__int__": int, "__float__": float, "__complex__": complex,
+    "__index__": operator.index, "__getitem__": operator.getitem, "__setitem__": operator.setitem,
+}  # fmt: skip
+
+
+class Tensors:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.attributes: dict[int, dict[str, Any]] = {}  # of the tensors that the graph makes
+
+    def kind_of(self, fake: FakeTensor) -> type:
+        known = self._tracer.outside.known.get(id(fake))
+        return torch.Tensor if known is None else type(known.real)
+
+    def namespace(self, fake: FakeTensor) -> Any:
+        outside = self._tracer.outside
+        known = outside.known.get(id(fake))
+        if known is None:
+            return self.attributes.setdefault(id(fake), {})
+        source = outside.sources.attribute(known.source, "__dict__", known.source.label)
+        source.is_scope = True
+        return outside.load_part(source, vars(known.real))
+
+    def attribute(self, fake: FakeTensor, name: str) -> Any:
+        tracer = self._tracer
+        if name == "shape":
+            return fake.shape if tracer.fakes.shape_env is None else tracer.numbers.size(fake.shape)
+        if name in _METADATA:
+            return getattr(fake, name, NULL)
+        if name in _DEVICE_TESTS:
+            return fake.device.type == _DEVICE_TESTS[name]
+        if name in _VIEWS:
+            return tracer.recorder.record(getattr, (fake, name), {}, name)
+        if name in ("grad", "grad_fn", "is_leaf"):
+            return self._autograd_attribute(fake, name)
+        if name == "nbytes":
+            return tracer.numbers.simplify(fake.numel() * fake.itemsize)
+        kind = self.kind_of(fake)
+        found = tracer.lookup(kind, name)
+        if type(found) in C_FIELDS and name not in ("__class__", "__dict__"):
+            raise Break("autograd", f"Tensor.{name}")
+        if id(found) in MODELS:  # nobody hides a method of Tensor behind an attribute of one tensor
+            return attributes.bind(tracer, found, fake, kind)
+        return tracer.finish(attributes.generic(tracer, fake, name))
+
+    def _autograd_attribute(self, fake: FakeTensor, name: str) -> Any:
+        outside = self._tracer.outside
+        known = outside.known.get(id(fake))
+        if known is not None and fake.requires_grad:
+            outside.guard_value(outside.sources.attribute(known.source, "is_leaf"), known.real.is_leaf, "requires_grad")
+        if name == "is_leaf":
+            return fake.is_leaf
+        if not fake.is_leaf:
+            raise Break("autograd", f"Tensor.{name}")
+        if name == "grad_fn" or known is None:
+            return None
+        known.touched.add(name)
+        if name in known.writes:
+            return known.writes[name]
+        return outside.load(outside.sources.attribute(known.source, name), known.real.grad)
+
+    def assign(self, fake: FakeTensor, name: str, value: Any) -> None:
+        tracer = self._tracer
+        known = tracer.outside.known.get(id(fake))
+        if name == "grad" and known is not None and (value is None or _same_geometry(fake, value)):
+            known.writes[name], known.written = value, True
+            known.touched.add(name)
+            tracer.outside.effect(setattr, fake, name, value)
+        elif name == "requires_grad" and value is fake.requires_grad and fake.is_leaf:
+            self._autograd_attribute(fake, "is_leaf")
+        elif type(tracer.lookup(self.kind_of(fake), name)) in C_FIELDS:
+            raise Break("storage" if name == "data" else "autograd", f"setting Tensor.{name}")
+        else:
+            attributes.store(tracer, fake, name, value)
+
+    def value_of(self, fake: FakeTensor, reader: str | None = None) -> torch.Tensor:
+        """The real value of a tensor that was computed from constants alone. For any other, this is a break."""
+        value = tracing_fakes.known_value(fake)
+        if value is None:
+            raise Break("branch") if reader is None else Break("value", reader)
+        return value
+
+    def as_number(self, value: Any) -> Any:
+        return natively(self.value_of(value, "a function of math").item) if type(value) is FakeTensor else value
+
+    def call(self, name: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A function of torch, or a method of Tensor if `target` is its name."""
+        tracer = self._tracer
+        if name in _REFUSALS:
+            raise Break(_REFUSALS[name], f"{name.strip('_') if name.startswith('__') else name}()")
+        if name in _QUERIES:
+            return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
+        if kwargs.get("requires_grad") is True:
+            raise Break("autograd", "making a tensor that requires grad")
+        return tracer.recorder.record(target, args, kwargs, name)
+
+    def call_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if type(operator) is tracing_names.CustomOp:
+            outside = self._tracer.outside
+            outside.guard(Check.IDENTITY, outside.source_of(operator), operator, "code")
+            operator = tracing_names.custom_operator(operator)
+        if tracing_names.is_collective(operator):
+            raise Break("collective", operator.__name__)
+        return self._tracer.recorder.record(operator, args, kwargs)
+
+    def legacy_constructor(self, dtype: torch.dtype, device: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`torch.FloatTensor(2, 3)` takes sizes, and `torch.FloatTensor([2, 3])` takes data."""
+        tracer, options = self._tracer, {"dtype": dtype, "device": device, **kwargs}
+        if all(tracer.type_of(arg) is int for arg in args):
+            return tracer.call(torch.empty, tuple(args) or (0,), **options)
+        if len(args) == 1 and type(args[0]) is torch.Size:
+            return tracer.call(torch.empty, args[0], **options)
+        if len(args) == 1 and type(args[0]) is FakeTensor and args[0].dtype is dtype:
+            return tracer.call(torch.Tensor.view_as, args[0], args[0])
+        if len(args) == 1 and type(args[0]) in (list, tuple, range, numpy.ndarray):
+            return tracer.call(torch.tensor, args[0], **options)
+        raise Break("call", "this form of a tensor type's constructor")
+
+
+def _same_geometry(fake: FakeTensor, other: Any) -> bool:
+    return type(other) is FakeTensor and (fake.shape, fake.dtype, fake.device) == (
+        other.shape,
+        other.dtype,
+        other.device,
+    )
+
+
+def _call_function(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return tracer.tensors.call(function.__name__, function, args, kwargs)
+
+
+def _call_method(name: str, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or type(args[0]) is not FakeTensor:
+        raise Break(
+            "tensor-kind", args[0].source.label if args and type(args[0]) is Opaque else f"the receiver of {name}"
+        )
+    if name in _AS_BUILTINS:
+        return tracer.invoke(_AS_BUILTINS[name], args, kwargs)
+    if name in _READS_VALUES:
+        return natively(getattr(tracer.tensors.value_of(args[0], f"{name}()"), name))
+    return tracer.tensors.call(name, name, args, kwargs)
+
+
+def _register_operators() -> None:
+    for function in tracing_names.operator_functions():
+        if id(function) not in MODELS:
+            register(function, partial(_call_function, function))
+    for owner in (tracing_names.TensorBase, torch.Tensor):
+        for name, method in vars(owner).items():
+            is_torchs = type(method) in C_METHODS or (
+                type(method) is FunctionType and method.__module__ in ("torch._tensor", None)
+            )
+            if is_torchs and id(method) not in MODELS:
+                register(method, partial(_call_method, name))
+
+
+model_each(*tracing_names.PURE)(call_pure)
+
+
+@model(torch.broadcast_shapes)
+def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> Any:
+    sizes = [shape if tracer.type_of(shape) is int else tracer.numbers.size(tracer.items_of(shape)) for shape in shapes]
+    result = natively(torch.broadcast_shapes, *map(tracer.numbers.for_size, sizes))
+    tracer.numbers.guard_conditions()
+    return tracer.numbers.size(result)
+
+
+@model(*tracing_names.HAS_TORCH_FUNCTION)
+def _has_torch_function(tracer: Tracer, *values: Any) -> bool:
+    for value in values:
+        for item in tracer.items_of(value) if type(value) in (tuple, list) else (value,):
+            if type(item) is not FakeTensor and hasattr(tracer.type_of(item), "__torch_function__"):
+                raise Break("tensor-kind", f"a {tracer.type_of(item).__name__}")
+    return False
+
+
+@model_each(torch.tensor, torch.as_tensor, torch.asarray)
+def _make_tensor(function: Any, tracer: Tracer, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(data) in (list, tuple) and any(type(item) is FakeTensor for item in tracer.items_of(data)):
+        if args or not all(type(item) is FakeTensor and not item.ndim for item in tracer.items_of(data)):
+            raise Break("value", "torch.tensor of a list of tensors")
+        data = tracer.call(torch.Tensor.detach, tracer.call(torch.stack, data))
+    elif type(data) is not FakeTensor:
+        is_shared = type(data) is numpy.ndarray and function is not torch.tensor
+        data = arrays.as_tensor_data(tracer, data)
+        if type(data) is FakeTensor and not is_shared:
+            data = tracer.call(torch.Tensor.clone, data)
+    elif function is torch.tensor:
+        data = tracer.call(torch.Tensor.clone, tracer.call(torch.Tensor.detach, data))
+    target = torch.as_tensor if type(data) is FakeTensor and function is torch.tensor else function
+    if target is not function and kwargs.get("requires_grad") is False:
+        kwargs = {key: value for key, value in kwargs.items() if key != "requires_grad"}
+    return _call_function(target, tracer, data, *args, **kwargs)
+
+
+@model(torch.Tensor)
+def _tensor_constructor(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    return tracer.tensors.legacy_constructor(torch.get_default_dtype(), "cpu", args, kwargs)
+
+
+@model(torch.Tensor.new)
+def _new(tracer: Tracer, like: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(like) is not FakeTensor:
+        return Decline
+    return tracer.tensors.legacy_constructor(like.dtype, like.device, args, kwargs)
+
+
+@model(torch.Tensor.type)
+def _type(tracer: Tracer, fake: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
+    if type(fake) is not FakeTensor:
+        return Decline
+    if dtype is None:
+        name = torch.empty(0, dtype=fake.dtype).type()
+        return name if fake.device.type == "cpu" else name.replace("torch.", f"torch.{fake.device.type}.")
+    if isinstance(dtype := tracer.numbers.fix(dtype), str):
+        dtype = natively(operator.attrgetter(dtype.removeprefix("torch.")), torch)
+    if dtype is torch.Tensor:
+        return tracer.call(torch.Tensor.to, fake, "cpu", torch.get_default_dtype())
+    if type(dtype) is tracing_names.LEGACY_TENSOR_TYPE:
+        return tracer.call(torch.Tensor.to, fake, "cuda" if dtype.is_cuda else "cpu", dtype.dtype)
+    return tracer.call(torch.Tensor.to, fake, dtype)
+
+
+@model(torch.Tensor.requires_grad_)
+def _requires_grad(tracer: Tracer, fake: Any, requires_grad: bool = True) -> Any:
+    if type(fake) is not FakeTensor or fake.requires_grad is not requires_grad:
+        raise Break("autograd", "requires_grad_()")
+    return fake
+
+
+@model(torch.autograd.Variable)
+def _variable(tracer: Tracer, data: Any, requires_grad: bool = False, volatile: bool = False) -> Any:
+    if requires_grad or volatile:
+        raise Break("autograd", "making a tensor that requires grad")
+    return tracer.call(torch.Tensor.detach, data)
+
+
+@model(torch.nn.Parameter)
+def _parameter(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    raise Break("autograd", "making a Parameter")
+
+
+@model(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)
+def _deepcopy(tracer: Tracer, fake: Any, memo: Any) -> Any:
+    is_plain = tracer.type_of(fake) is torch.Tensor and type(fake) is FakeTensor and not fake.requires_grad
+    if not is_plain or dicts.length(tracer, tracer.tensors.namespace(fake)):
+        raise Break("autograd", "deepcopy of a parameter")
+    return tracer.call(torch.Tensor.clone, fake)
+
+
+@model_each(
+    torch.addcdiv, torch.addcmul, *[getattr(torch.Tensor, f"addc{op}") for op in ("div", "mul", "div_", "mul_")]
+)
+def _scaled_update(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    """These take their scale as a number. A tensor there would be read in Python, which is a break."""
+    name = function.__name__
+    if type(kwargs.get("value")) is FakeTensor and len(args) == 3 and len(kwargs) == 1:
+        return tracer.interpret(tensor_standins.scaled_update, (name, *args, kwargs["value"]), {})
+    return tracer.tensors.call(name, function if type(function) is type(torch.add) else name, args, kwargs)
+
+
+@model_each(torch.add, torch.sub, *[getattr(torch.Tensor, name) for name in ("add", "add_", "sub", "sub_")])
+def _scaled_sum(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    name = function.__name__
+    if type(kwargs.get("alpha")) is FakeTensor and len(args) == 2:
+        args = (args[0], tracer.call(operator.mul, args[1], kwargs.pop("alpha")))
+    return tracer.tensors.call(name, function if type(function) is type(torch.add) else name, args, kwargs)
+
+
+_register_operators()

@@ -1,0 +1,151 @@
+"""The kinds of value that a trace holds. Most are just the real Python values; these are the exceptions and the rules."""
+
+import collections
+import decimal
+import enum
+import operator
+import re
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from compiler.bridge import tracing_names
+from compiler.bytecode.frames import Frame, Suspendable
+from compiler.guards.sources import Source
+
+
+class Variable:
+    """A number or a string that may differ at the next call. `source` computes it again, in exact Python."""
+
+    __slots__ = ("free", "source", "symbol", "value")
+
+    def __init__(self, value: Any, source: Source, free: bool) -> None:
+        self.value = value
+        self.source = source
+        self.free = free  # it may become an input of the graph; if not, an op that takes it fixes its value
+        self.symbol: Any = None
+
+
+class Opaque:
+    """A tensor that no graph can take. It can be passed around, and any use of it is a break."""
+
+    __slots__ = ("kind", "source")
+
+    def __init__(self, kind: type, source: Source) -> None:
+        self.kind = kind
+        self.source = source
+
+
+class Identity:
+    """The result of `id(target)`, whose number is not known until the call runs."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.target is self.target
+
+
+class TracedGenerator(Suspendable):
+    def __init__(self, frame: Frame | None, call: tuple | None = None) -> None:
+        super().__init__(frame)
+        self.call = call  # (function, args, kwargs), with which CPython can make it if it is never started here
+
+
+class Decline:
+    """What a model gives when the general rules should handle the call."""
+
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+# Immutable, with methods that have no effects and call no code of the user's. Guards compare them by value.
+VALUE_TYPES = SCALARS | {
+    type(Ellipsis), type(NotImplemented), range, re.Pattern, re.Match, decimal.Decimal,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo,
+    types.GenericAlias, types.UnionType, numpy.finfo, numpy.iinfo,
+}  # fmt: skip
+# Python classes that behave as value types, and are too intricate to be worth interpreting.
+VALUE_MODULES = frozenset({
+    "typing", "typing_extensions", "fractions", "packaging.version", "torch.torch_version",
+    "torch._vendor.packaging.version",
+})  # fmt: skip
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
+# Only their identity matters, and guards hold on to them.
+_SINGLETONS = (
+    type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, numpy.ufunc, type(numpy.sum),
+    *C_METHODS, *C_FIELDS, *tracing_names.OPERATOR_TYPES,
+)  # fmt: skip
+DICT_VIEWS = {
+    type(getattr(mapping, kind)()): (type(mapping), kind)
+    for mapping in ({}, collections.OrderedDict())
+    for kind in ("keys", "values", "items")
+}
+GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
+SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_value(value: Any) -> bool:
+    kind = type(value)
+    return kind in VALUE_TYPES or _is_value_type(kind)
+
+
+def _is_value_type(kind: type) -> bool:
+    return issubclass(kind, numpy.generic | numpy.dtype) or (
+        kind.__module__ in VALUE_MODULES and not issubclass(kind, type)
+    )
+
+
+def is_singleton(value: Any) -> bool:
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        return (
+            value.__self__ is None or isinstance(value.__self__, type | types.ModuleType) or _is_capsule(value.__self__)
+        )
+    return issubclass(kind, _SINGLETONS)
+
+
+def _is_capsule(owner: Any) -> bool:
+    """pybind11 makes its functions as methods of a record of their own."""
+    return type(owner).__name__ == "PyCapsule" or type(owner).__module__.startswith("pybind11")
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value is the same at every call that passes the guards, and holds nothing that can change."""
+    kind = type(value)
+    if kind in VALUE_TYPES:
+        return True
+    if kind is tuple or kind is frozenset or kind is torch.Size:
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return is_singleton(value) or _is_value_type(kind)
+
+
+def is_mutable_class(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def native_base(kind: type) -> type:
+    """The class written in C that decides how instances of `kind` are laid out."""
+    while is_mutable_class(kind) and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType):
+        if type(vars(kind).get("__init__")) is types.WrapperDescriptorType:
+            break
+        kind = kind.__base__  # type: ignore[assignment]
+    return kind
+
+
+def base_of(value: Any, bases: tuple[type, ...]) -> type | None:
+    kind = type(value)
+    for base in bases:
+        if issubclass(kind, base):
+            return base
+    return None
