@@ -20,10 +20,15 @@ from compiler.lowering.routines import Attention, Convolution, FilterGradient, M
 # Up to this many rows, reading the right operand in place beats packing it: by dot products where its columns are
 # contiguous, and by adding up its rows where those are.
 MOST_DOT_ROWS = 16
-MOST_ADDED_ROWS = 4
+MOST_ADDED_ROWS = 10
 SHORTEST_DOT = 32
+MOST_DOT_COLUMNS = 4
 # A tile is a vector wide at least, so narrower groups waste most of it; oneDNN packs several groups side by side.
-NARROWEST_GROUP = 8
+NARROWEST_GROUP = 16
+# With taps further apart than this, much of a sum is padding, which oneDNN skips: it was twice as fast at 12.
+WIDEST_DILATION = 4
+# With fewer queries, as in decoding, packing the keys costs more than our tiles gain.
+FEWEST_QUERIES = 3
 FEWEST_WINOGRAD_CHANNELS = 16
 # ATen's thin products take at most half as long again as ours. Beside this many other routine calls, such as for a
 # network's classifier, a lone one does not repay the quarter of a second that its routine takes to build.
@@ -74,7 +79,7 @@ class RoutinePlan:
     ) -> None:
         """Request a routine that takes an epilogue. The call is made where the epilogue's last node stands."""
         epilogue = find_epilogue(node, self.nodes, self.stored, channel_dim)
-        arguments |= {name: Use(vector, "rows") for name, vector in epilogue.vectors.items()} | epilogue.numbers
+        arguments |= {name: Use(vector, "rows") for name, vector in epilogue.vectors.items()} | epilogue.settings
         if epilogue.residual is not None:
             arguments["residual"] = Use(epilogue.residual, "exact", order)
         self.nodes |= dict.fromkeys([node, *epilogue.nodes])
@@ -102,6 +107,8 @@ def _matmul(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
     if addend and not same_numbers(given["self"].meta["val"].shape, shape[-1:]):
         return
     thin = _is_thin(left.meta["val"], right.meta["val"])
+    if not thin and _equals(shape[-1], 1):  # a tile would be nearly empty
+        return
     arguments = {"left": Use(left, "rows" if thin else "matrix"), "right": Use(right, "matrix")}
     if addend:
         arguments["bias"] = Use(given["self"], "rows")
@@ -112,8 +119,9 @@ def _matmul(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
 def _is_thin(left: torch.Tensor, right: torch.Tensor) -> bool:
     """A symbolic size may be anything, so it never counts as small."""
     rows, depth, columns = *left.shape[-2:], right.shape[-1]
-    if _equals(right.stride(-2), 1) and _equals(left.stride(-1), 1):
-        return not _at_most(depth, SHORTEST_DOT - 1) and (_at_most(rows, MOST_DOT_ROWS) or _at_most(columns, 4))
+    if _equals(right.stride(-2), 1):
+        is_narrow = _at_most(columns, MOST_DOT_COLUMNS) and _equals(left.stride(-1), 1)
+        return not _at_most(depth, SHORTEST_DOT - 1) and (_at_most(rows, MOST_DOT_ROWS) or is_narrow)
     return _equals(right.stride(-1), 1) and _at_most(rows, MOST_ADDED_ROWS)
 
 
@@ -177,7 +185,10 @@ def _window(given: dict[str, Any]) -> dict[str, Any] | None:
 def _convolution_function(filters: torch.Tensor, window: dict[str, Any], transposed: bool) -> str | None:
     steps = list(zip(window["stride"], window["dilation"]))
     if window["groups"] > 1 and tuple(filters.shape[:2]) == (window["groups"], 1):
-        return None if transposed and max(window["stride"]) > 1 else "depthwise"
+        function = "wide_depthwise" if filters.shape[-1] in (5, 7) else "depthwise"
+        return None if transposed and max(window["stride"]) > 1 else function
+    if len(steps) == 2 and min(window["dilation"]) > WIDEST_DILATION:
+        return None
     if window["groups"] > 1 and _group_width(filters, window, transposed) < NARROWEST_GROUP:
         return None
     if transposed and any(stride > 1 and dilation > 1 for stride, dilation in steps):
@@ -203,7 +214,7 @@ def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
     if mask is not None:
         fits &= mask.meta["val"].dim() in (2, 4) and same_numbers(mask.meta["val"].shape[-1:], key.shape[2:3])
     has_rows = all(result.dim() == 3 or _equals(result.stride(-1), 1) for result in node.meta["val"])
-    if fits and has_rows and _equals(given["dropout_p"], 0):
+    if fits and has_rows and not _at_most(query.shape[2], FEWEST_QUERIES - 1) and _equals(given["dropout_p"], 0):
         arguments = {
             name: Use(each, "any" if name in ("logsumexp", "grad_out") else "rows")
             if isinstance(each, fx.Node)

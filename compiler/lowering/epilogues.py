@@ -1,7 +1,7 @@
 """Finds the ops after a matmul or a convolution that its routine can do on each sum, before storing it.
 
 They are, in this order and each optional: batch norm in evaluation, the addition of a tensor of the same shape,
-and a clamp such as relu. An op is taken only if nothing else reads the value before it.
+and an activation. An op is taken only if nothing else reads the value before it.
 """
 
 import math
@@ -16,6 +16,7 @@ from torch import fx
 from compiler.graph.geometry import same_numbers
 from compiler.graph.operators import aten, named_arguments
 from compiler.lowering.registry import qualified_name
+from compiler.lowering.routines import ACTIVATIONS
 
 _NORM_ARGUMENTS = {"running_mean": "mean", "running_var": "variance", "weight": "gamma", "bias": "beta"}
 _CLAMPS = {f"aten::{name}" for name in ("hardtanh", "clamp", "clamp_min", "clamp_max")}
@@ -26,7 +27,7 @@ class Epilogue:
     last: fx.Node  # the node whose value the routine stores
     nodes: list[fx.Node] = field(default_factory=list)  # all that it does besides the product
     vectors: dict[str, fx.Node] = field(default_factory=dict)  # a value for each channel
-    numbers: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, float | str] = field(default_factory=dict)
     residual: fx.Node | None = None
 
     def take(self, *nodes: fx.Node) -> None:
@@ -37,7 +38,7 @@ class Epilogue:
 def find_epilogue(product: fx.Node, taken: Collection[fx.Node], stored: Collection[str], channel_dim: int) -> Epilogue:
     """`taken` nodes belong to other routines, and the nodes named in `stored` must reach memory."""
     epilogue = Epilogue(product)
-    for absorb in (_batch_norm, _residual, _clamp)[0 if channel_dim == 1 else 1 :]:
+    for absorb in (_batch_norm, _residual, _activation)[0 if channel_dim == 1 else 1 :]:
         user = _only_user(epilogue.last)
         if user is None or user in taken or epilogue.last.name in stored:
             break
@@ -63,7 +64,7 @@ def _batch_norm(epilogue: Epilogue, node: fx.Node, stored: Collection[str]) -> N
     fits = type(given["eps"]) is float and all(is_plain_float32(vector) for vector in vectors.values())
     if item is not None and gives_only_its_result and fits and given["input"] is epilogue.last:
         epilogue.vectors |= vectors
-        epilogue.numbers["epsilon"] = given["eps"]
+        epilogue.settings["epsilon"] = given["eps"]
         epilogue.take(node, *unused, item)
 
 
@@ -79,7 +80,19 @@ def _residual(epilogue: Epilogue, node: fx.Node, stored: Collection[str]) -> Non
             epilogue.take(node)
 
 
-def _clamp(epilogue: Epilogue, node: fx.Node, stored: Collection[str]) -> None:
+def _activation(epilogue: Epilogue, node: fx.Node, stored: Collection[str]) -> None:
+    name = (qualified_name(node.target) or "").removeprefix("aten::")
+    if name not in ACTIVATIONS:
+        _clamp(epilogue, node)
+        return
+    given = _arguments(node)
+    slope = given.get("negative_slope", 0)
+    if type(slope) in (int, float) and given.get("approximate", "none") == "none":
+        epilogue.settings |= {"activation": name, "slope": float(slope)}
+        epilogue.take(node)
+
+
+def _clamp(epilogue: Epilogue, node: fx.Node) -> None:
     if node.target is aten.relu.default:
         limits = [0.0, None]
     elif qualified_name(node.target) in _CLAMPS:
@@ -89,7 +102,7 @@ def _clamp(epilogue: Epilogue, node: fx.Node, stored: Collection[str]) -> None:
         return
     low, high = (default if limit is None else limit for limit, default in zip(limits, (-math.inf, math.inf)))
     if type(low) in (int, float) and type(high) in (int, float) and low <= high:
-        epilogue.numbers |= {"low": float(low), "high": float(high)}
+        epilogue.settings |= {"low": float(low), "high": float(high)}
         epilogue.take(node)
 
 

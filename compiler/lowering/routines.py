@@ -5,7 +5,7 @@ Called from Python, it computes the same on ATen: that is its specification, and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
+
+# Those of an epilogue besides a clamp, in the order of `Activation` in epilogue.h.
+ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
+    None: lambda x, slope: x,
+    "silu": lambda x, slope: F.silu(x),
+    "hardswish": lambda x, slope: F.hardswish(x),
+    "gelu": lambda x, slope: F.gelu(x),
+    "leaky_relu": F.leaky_relu,
+}
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,15 @@ def _finish(
     residual: Tensor | None = None,
     low: float = -math.inf,
     high: float = math.inf,
+    activation: str | None = None,
+    slope: float = 0.0,
 ) -> Tensor:
     """The epilogue: what a routine does to each sum before it stores it."""
     if bias is not None:
         sums = (sums.movedim(channel_dim, -1) + bias).movedim(-1, channel_dim)
     if mean is not None:
         sums = F.batch_norm(sums, mean, variance, gamma, beta, eps=epsilon)
-    return (sums if residual is None else sums + residual).clamp(low, high)
+    return ACTIVATIONS[activation]((sums if residual is None else sums + residual).clamp(low, high), slope)
 
 
 _DESCRIPTIONS = {
@@ -106,6 +117,7 @@ _DESCRIPTIONS = {
     "convolution": "a float32 convolution",
     "winograd": "a float32 3x3 convolution",
     "depthwise": "a float32 depthwise convolution",
+    "wide_depthwise": "a float32 depthwise convolution",
     "filter_gradient": "the gradient of a float32 convolution's filters",
     "attention": "float32 attention",
     "attention_backward": "the gradient of float32 attention",

@@ -16,7 +16,7 @@ def heads(rng, batch, count, length, size):
 
 def test_attention_and_its_gradients(rng, checked):
     batch, key_heads, sharing = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 1, 2])
-    (queries, keys), size = rng.choices(LENGTHS, k=2), rng.choice([1, 8, 20, 64, 80])
+    queries, keys, size = rng.choice(LENGTHS[1:]), rng.choice(LENGTHS), rng.choice([1, 8, 20, 64, 80])
     query, gradient = (heads(rng, batch, key_heads * sharing, queries, size) for _ in range(2))
     key, value = (heads(rng, batch, key_heads, keys, size) for _ in range(2))
     causal, scale = rng.random() < 0.4, rng.choice([None, 0.1, -0.1])

@@ -22,7 +22,9 @@ def random_window(rng, rank, spaced_twice=True):
         dilation = rng.choice([1, 1, 2]) if spaced_twice or stride == 1 else 1
         padding = rng.choice([0, 1, taps // 2, taps])
         size = max(1, (taps - 1) * dilation + 1 - 2 * padding) + rng.choice([0, 1, 4, 13, 22])
-        axes.append((size, taps, stride, padding, dilation))
+        axes.append([size, taps, stride, padding, dilation])
+    if rng.random() < 0.15 and (rank == 1 or axes[0][0] < 8):
+        axes[-1][0] += 1200  # rows this long are copied a piece at a time
     return [list(each) for each in zip(*axes)]
 
 
@@ -33,7 +35,7 @@ def filters_of(rng, *shape):
 def test_any_window_and_layout(rng, checked):
     size, taps, *window = random_window(rng, rng.choice([1, 2, 2, 2]))
     groups = rng.choice([1, 1, 2, 3])
-    inputs, outputs = rng.choice(CHANNELS), rng.choice(CHANNELS[2 * (groups > 1) :])
+    inputs, outputs = rng.choice(CHANNELS), rng.choice(CHANNELS[3 * (groups > 1) :])
     image = laid_out(rng, torch.randn(rng.choice([1, 2, 5]), groups * inputs, *size))
     result = checked(
         lambda x, w, b: aten.convolution(x, w, b, *window, False, [0], groups),
@@ -48,7 +50,7 @@ def test_transposed(rng, checked):
     size, taps, stride, padding, dilation = random_window(rng, rng.choice([1, 2, 2]), spaced_twice=False)
     padding = [min(pad, (tap - 1) // 2) for pad, tap in zip(padding, taps)]
     extra, groups = [rng.randrange(each) for each in stride], rng.choice([1, 1, 2])
-    inputs, outputs = rng.choice(CHANNELS), rng.choice(CHANNELS[2:])
+    inputs, outputs = rng.choice(CHANNELS), rng.choice(CHANNELS[3:])
     result = checked(
         lambda x, w, b: aten.convolution(x, w, b, stride, padding, dilation, True, extra, groups).relu(),
         laid_out(rng, torch.randn(2, groups * inputs, *size)),
@@ -72,8 +74,8 @@ def test_winograd(rng, checked):
 def test_depthwise(rng, checked):
     size, taps, *window = random_window(rng, rng.choice([1, 2, 2, 2]))
     if rng.random() < 0.5:
-        size[-1], taps[-1] = rng.randint(7, 30), 3
-        window[0][-1], window[1][-1], window[2][-1] = rng.choice([1, 2]), rng.choice([0, 1]), 1
+        size[-1], taps[-1] = rng.randint(7, 30), rng.choice([3, 3, 5, 7])
+        window[0][-1], window[1][-1], window[2][-1] = rng.choice([1, 2]), rng.choice([0, 1, taps[-1] // 2]), 1
     channels = rng.choice(CHANNELS[1:])
     result = checked(
         lambda x, w, b: aten.convolution(x, w, b, *window, False, [0], channels).clamp(-1, 2),
@@ -81,7 +83,7 @@ def test_depthwise(rng, checked):
         filters_of(rng, channels, 1, *taps),
         torch.randn(channels),
     )
-    assert result.routines == ["depthwise"]
+    assert result.routines in (["depthwise"], ["wide_depthwise"])
 
 
 def test_gradients(rng, checked):
@@ -91,7 +93,7 @@ def test_gradients(rng, checked):
     groups, transposed = rng.choice([1, 1, 2]), rng.random() < 0.3
     if transposed:
         padding = [min(pad, (tap - 1) // 2) for pad, tap in zip(padding, taps)]
-    inputs, outputs = rng.choices(CHANNELS[2 * (groups > 1) :], k=2)
+    inputs, outputs = rng.choices(CHANNELS[3 * (groups > 1) :], k=2)
     image = laid_out(rng, torch.randn(rng.choice([1, 4]), groups * inputs, *size))
     filters = filters_of(rng, *((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *taps)
     window = stride, padding, dilation, transposed, [0] * len(size), groups
@@ -137,6 +139,15 @@ def test_norm_sum_and_clamp_are_done_by_the_routine(checked, groups, taps):
     filters = torch.randn(24, 24 // groups, taps, taps) / 8
     result = checked(block, image, filters, *torch.randn(4, 24), torch.rand(24) + 0.5)
     assert result.epilogue[-2:] == ["add", "hardtanh"] and not result.history.rows("kernels")
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.gelu, lambda x: F.leaky_relu(x, 0.2)])
+@pytest.mark.parametrize(("channels", "groups", "taps"), [(600, 1, 1), (70, 1, 3), (24, 24, 3)])
+def test_activations_are_done_by_the_routine(checked, activation, channels, groups, taps):
+    image, filters = torch.randn(2, channels, 9, 9), torch.randn(24, channels // groups, taps, taps)
+    filters *= 2 / filters[0].numel() ** 0.5
+    result = checked(lambda x, w: activation(F.conv2d(x, w, padding=taps // 2, groups=groups)), image, filters)
+    assert len(result.epilogue) == 1
 
 
 def test_sum_of_two_convolutions_is_done_by_the_later(checked):

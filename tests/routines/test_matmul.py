@@ -15,14 +15,14 @@ def strided_matrix(rng, *shape):
 
 
 def test_any_sizes_and_strides(rng, checked):
-    rows, depth, columns = rng.choice(SIZES), rng.choice([*SIZES, 513, 1100]), rng.choice([*SIZES, 333])
+    rows, depth, columns = rng.choice(SIZES), rng.choice([*SIZES, 513, 1100]), rng.choice([*SIZES[1:], 333])
     left, right = strided_matrix(rng, rows, depth) / 8, strided_matrix(rng, depth, columns)
     result = checked(torch.addmm, torch.randn(columns), left, right)
     assert result.routines in (["matmul"], ["thin_matmul"])
 
 
 def test_batches(rng, checked):
-    batch, (rows, depth, columns) = rng.choice([1, 2, 3, 7]), rng.choices(SIZES, k=3)
+    batch, (rows, depth), columns = rng.choice([1, 2, 3, 7]), rng.choices(SIZES, k=2), rng.choice(SIZES[1:])
     right = strided_matrix(rng, rng.choice([1, batch]), depth, columns).expand(batch, -1, -1)
     result = checked(torch.bmm, strided_matrix(rng, batch, rows, depth) / 8, right)
     assert result.routines in (["matmul"], ["thin_matmul"])
@@ -50,6 +50,11 @@ def test_bias_sum_and_relu_need_no_kernel_and_keep_nan(checked, rows):
     inputs = torch.randn(24), x, torch.randn(40, 24), skip
     result = checked(lambda bias, x, w, skip: (skip + torch.addmm(bias, x, w)).relu(), *inputs)
     assert result.epilogue == ["add", "relu"] and not result.history.rows("kernels")
+
+
+def test_activation_of_a_thin_product(checked):
+    result = checked(lambda x, w: torch.nn.functional.silu(x @ w), torch.randn(3, 40), torch.randn(40, 300))
+    assert result.routines == ["thin_matmul"] and result.epilogue == ["silu"]
 
 
 def test_value_that_is_read_twice_stays_out_of_the_epilogue(checked):

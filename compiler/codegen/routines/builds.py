@@ -11,6 +11,8 @@ from compiler.toolchain import cache
 from compiler.toolchain.cpp import Build, CppCompiler, require_compiler, start_build
 from compiler.toolchain.isa import Isa
 
+_INCLUDED_IN = {"convolution": "winograd", "depthwise": "wide_depthwise"}
+
 
 def routines_are_used(isa: Isa) -> bool:
     """Without fused multiply-adds, and against Apple's matrix unit, torch's own libraries are faster."""
@@ -18,8 +20,8 @@ def routines_are_used(isa: Isa) -> bool:
 
 
 def library_of(function: str, functions: Collection[str]) -> str:
-    """The routine whose source serves `function`, among `functions`. Winograd's includes the direct convolution."""
-    return "winograd" if function == "convolution" and "winograd" in functions else function
+    """The routine whose source serves `function`, among `functions`."""
+    return _INCLUDED_IN[function] if _INCLUDED_IN.get(function) in functions else function
 
 
 def start_routines(functions: Collection[str], isa: Isa) -> dict[str, Build]:

@@ -9,7 +9,7 @@ from compiler.codegen.routines.prepack import Prepacker
 from compiler.loops.expr import Real
 from compiler.loops.index import Size
 from compiler.loops.program import Operand
-from compiler.lowering.routines import Attention, Convolution, FilterGradient, Matmul, Routine
+from compiler.lowering.routines import ACTIVATIONS, Attention, Convolution, FilterGradient, Matmul, Routine
 from compiler.schedule.kernel import Call, Region, Schedule, Step
 from compiler.toolchain.isa import Isa
 
@@ -91,7 +91,8 @@ def _scale(given: dict[str, Any]) -> Real | float:
 def _epilogue(given: dict[str, Any]) -> list[Word]:
     vectors = [_pointer(given.get(name)) for name in ("bias", "mean", "variance", "gamma", "beta")]
     limits = [given.get("low", -math.inf), given.get("high", math.inf)]
-    return [*vectors, given.get("epsilon", 0.0), _pointer(given.get("residual")), *limits]
+    activation = [list(ACTIVATIONS).index(given.get("activation")), given.get("slope", 0.0)]
+    return [*vectors, given.get("epsilon", 0.0), _pointer(given.get("residual")), *limits, *activation]
 
 
 def _pointer(region: Region | None) -> Word:

@@ -7,8 +7,8 @@ constexpr long staged_floats = 32 * 1024;
 
 struct DirectConvolution : FilterProduct {
   Patches patches{of, channel_block, staged_floats, rows};
-  long row_block = patches.pixels;
 
+  CE_INLINE long end_of_part(long row) const { return patches.end_of_run(row); }
   CE_INLINE Lookahead left_lookahead(const Block& block) const {
     return patches.lookahead(block.batch, block.rows.end, block.channels);
   }

@@ -1,8 +1,11 @@
-// What happens to a finished sum on its way to memory: clamp(sum * scale + shift + residual).
-// That covers a bias, batch norm in evaluation, a skip connection and relu, at no extra pass over the result.
-// Needs: simd.h
+// What happens to a finished sum on its way to memory: activation(sum * scale + shift + residual).
+// That covers a bias, batch norm in evaluation, a skip connection and an activation, at no extra pass over the result.
+// Needs: simd.h elementary.h
 
 namespace ce {
+
+// A clamp is done in registers. These are done on what was just stored, while it is in the first-level cache.
+enum Activation : long { no_activation, silu, hardswish, gelu, leaky_relu };
 
 struct Epilogue {
   const float* scale = nullptr;  // one for each column
@@ -10,6 +13,26 @@ struct Epilogue {
   long residual = 0;  // how many floats the residual lies from the output, whose strides it has; 0 for none
   long ahead = 0;     // how many floats further on the output will soon be written
   float low = -__builtin_inff(), high = __builtin_inff();
+  Activation activation = no_activation;
+  float slope = 0;
+
+  CE_INLINE void activate(float* output, long rows, long stride, long columns) const {
+    for (long row = 0; activation && row < rows; ++row) activate_row(output + row * stride, columns);
+  }
+
+ private:
+  __attribute__((noinline)) void activate_row(float* output, long count) const {
+    const Activation kind = activation;
+    for (; count > 0; count -= lanes, output += lanes) {
+      const FirstLanes part(count);
+      Vec x = part.load(output);
+      if (kind == silu) x = x / (1 + exp(-x));
+      else if (kind == gelu) x = x * 0.5f * (1 + erf(x * 0.70710678f));
+      else if (kind == hardswish) x = x * (x < -3 ? Vec{} : x > 3 ? splat(6) : x + 3) / 6;
+      else x = x > 0 ? x : x * slope;
+      part.store(output, x);
+    }
+  }
 };
 
 // The epilogue of one vector of columns, with its constants in registers.
@@ -44,10 +67,13 @@ struct EpilogueArguments {
   double epsilon;
   const float* residual;
   double low, high;
+  Activation activation;
+  double slope;
 
   // `memory` has room for two floats a column.
   __attribute__((noinline)) Epilogue prepare(const float* output, long columns, long ahead, float* memory) const {
-    Epilogue epilogue{nullptr, bias, residual ? residual - output : 0, ahead, float(low), float(high)};
+    Epilogue epilogue{nullptr, bias, residual ? residual - output : 0, ahead, float(low), float(high),
+                      activation, float(slope)};
     if (!mean) return epilogue;
     float *scale = memory, *shift = memory + columns;
     for (long column = 0; column < columns; ++column) {

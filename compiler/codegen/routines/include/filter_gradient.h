@@ -57,8 +57,8 @@ class FilterGradient {
     for (long i = 0; i < rows * width; i += lanes) store(sums + i, Vec{}), store(recent + i, Vec{});
     Lookahead nothing;
     Tile tile;
-    for (long start = pixels.begin, runs = 1; start < pixels.end; start += patches.pixels, ++runs) {
-      const long depth = min(patches.pixels, pixels.end - start);
+    for (long start = pixels.begin, depth, runs = 1; start < pixels.end; start += depth, ++runs) {
+      depth = min(patches.end_of_run(start), pixels.end) - start;
       auto cursor = patches.stage(staged, terms, group, {start, start + depth}, channels, false);
       const float *first = nullptr, *patch;
       float* gradient;

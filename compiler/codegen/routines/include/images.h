@@ -59,81 +59,103 @@ class Patches {
   // Runs will be about `floats` large once copied, and at most `most_pixels` long.
   __attribute__((noinline)) Patches(const ConvolutionArguments& of, long channels, long floats, long most_pixels)
       : of(of), planar(of.input.channel_stride != 1 && of.input.column_stride == 1) {
-    const long reach = of.down.window() * of.input.row_stride + of.across.window() * of.input.column_stride;
-    copied = of.down.padded() || of.across.padded() || of.input.channel_stride != 1 || reach >= 1 << 30;
+    const Axis &down = of.down, &across = of.across;
+    const bool offsets_fit = of.input.at(of.images, 0, down.inputs, across.inputs) - of.input.data < 1 << 30;
+    copied = down.padded() || across.padded() || of.input.channel_stride != 1 || !offsets_fit;
     // An odd number of cache lines from one pixel or plane to the next spreads them over the cache's sets.
     pixel_floats = planar ? 1 : round_up(channels, 16) | 16;
-    const long row_floats = of.across.span() * (planar ? channels : pixel_floats);
-    const long output_rows = max(2, floats / (row_floats * of.down.stride));
-    pixels = min(round_up(min(output_rows * of.across.outputs, of.pixels()), 6), most_pixels);
-    const long touched = pixels / of.across.outputs + 2;
-    const long rows = touched * of.down.stride + (touched / of.down.outputs + 2) * of.down.window();
-    plane_floats = round_up(rows * of.across.span() * pixel_floats + lanes, 16) | 16;
+    const long column_floats = planar ? channels : pixel_floats;
+    within_rows = across.outputs > longest_whole_row;
+    long rows = down.window();
+    if (within_rows) {
+      pixels = min(longest_whole_row, most_pixels);
+      width = (pixels - 1) * across.stride + across.window();
+    } else {
+      width = across.span();
+      const long input_rows = max(floats / (width * column_floats), 2 * down.window());
+      pixels = min(round_up(min(ceil_div(input_rows, down.stride) * across.outputs, of.pixels()), 6), most_pixels);
+      const long touched = pixels / across.outputs + 2;
+      rows = touched * down.stride + (touched / down.outputs + 2) * down.window();
+    }
+    plane_floats = round_up(rows * width * pixel_floats + lanes, 16) | 16;
     scratch_floats = copied ? plane_floats * (planar ? channels : 1) : 0;
+  }
+
+  CE_INLINE long end_of_run(long start) const {
+    return within_rows ? min(start + pixels, round_up(start + 1, of.across.outputs)) : start + pixels;
   }
 
   // `flipped` reverses the order of the taps.
   __attribute__((noinline)) Cursor stage(float* scratch, int* offsets, long group, Range run, Range channels,
                                          bool flipped) const {
     const Axis &down = of.down, &across = of.across;
-    const long first_row = run.begin / across.outputs, last_row = (run.end - 1) / across.outputs;
+    const long first_row = run.begin / across.outputs, first_column = run.begin % across.outputs;
     const long first_channel = group * of.input_channels + channels.begin;
     Images from = of.input;
     from.data = from.at(0, first_channel, -down.padding, -across.padding);
     if (copied) {
-      const auto padded_row = [&](long row) { return row / down.outputs * down.span() + row % down.outputs * down.stride; };
-      const Range rows{padded_row(first_row), padded_row(last_row) + down.window()};
-      const long row_floats = across.span() * pixel_floats;
+      const Range rows{padded_row(first_row), padded_row((run.end - 1) / across.outputs) + down.window()};
+      const long left = within_rows ? first_column * across.stride : 0, row_floats = width * pixel_floats;
       for (long row = rows.begin; row < rows.end; ++row)
-        copy_row(scratch + (row - rows.begin) * row_floats, row, first_channel, channels.size());
-      from = {scratch - rows.begin * row_floats, down.span() * row_floats, planar ? plane_floats : 1, row_floats, pixel_floats};
+        copy_row(scratch + (row - rows.begin) * row_floats, row, left, first_channel, channels.size());
+      float* const origin = scratch - rows.begin * row_floats - left * pixel_floats;
+      from = {origin, down.span() * row_floats, planar ? plane_floats : 1, row_floats, pixel_floats};
     }
     const long taps = of.taps();
     for (long tap = 0; tap < taps; ++tap) {
-      const long place = flipped ? taps - 1 - tap : tap;
-      offsets[tap] = from.at(0, 0, place / across.taps * down.dilation, place % across.taps * across.dilation) - from.data;
+      const long row = tap / across.taps * down.dilation, column = tap % across.taps * across.dilation;
+      offsets[flipped ? taps - 1 - tap : tap] = row * from.row_stride + column * from.column_stride;
     }
-    for (long channel = 1; channel < channels.size(); ++channel)
-      for (long tap = 0; tap < taps; ++tap) offsets[channel * taps + tap] = offsets[tap] + channel * from.channel_stride;
+    for (long term = taps; term < channels.size() * taps; ++term)
+      offsets[term] = taps == 1 ? term * from.channel_stride : offsets[term - taps] + from.channel_stride;
     return {of, from.data, of.output.data + group * of.output_channels,
             from.batch_stride, from.row_stride * down.stride, from.column_stride * across.stride,
-            first_row / down.outputs, first_row % down.outputs, run.begin % across.outputs};
+            first_row / down.outputs, first_row % down.outputs, first_column};
   }
 
   // Roughly what the run from pixel `start` reads, and the run before it did not.
   __attribute__((noinline)) Lookahead lookahead(long group, long start, Range channels) const {
-    const long row = start / of.across.outputs, y = row % of.down.outputs * of.down.stride - of.down.padding;
-    const float* first = of.input.at(row / of.down.outputs, group * of.input_channels + channels.begin,
-                                     y + of.down.window() - 1, start % of.across.outputs * of.across.stride);
-    return {{first, of.input.column_stride, of.input.channel_stride}, pixels * of.down.stride * of.across.stride, channels.size()};
+    const Axis &down = of.down, &across = of.across;
+    const long row = start / across.outputs, y = row % down.outputs * down.stride - down.padding + down.window() - 1;
+    const long channel = group * of.input_channels + channels.begin, x = start % across.outputs * across.stride;
+    const Matrix next{of.input.at(row / down.outputs, channel, y, x), of.input.column_stride, of.input.channel_stride};
+    return {next, pixels * down.stride * across.stride, channels.size()};
   }
 
-  long pixels, scratch_floats;
+  long scratch_floats;
 
  private:
+  // Longer rows, as in sound, are copied a piece at a time, and a run then ends with its row.
+  static constexpr long longest_whole_row = 384;
+
+  // Rows of outputs, and padded rows of inputs, are counted through all images.
+  CE_INLINE long padded_row(long output_row) const {
+    return output_row / of.down.outputs * of.down.span() + output_row % of.down.outputs * of.down.stride;
+  }
+
   CE_OUT_OF_LINE void clear(float* to, long floats) {
     for (long i = 0; i < floats; i += lanes) FirstLanes(floats - i).store(to + i, Vec{});
   }
 
-  // `row` counts the padded rows of all images. Rows are copied in order, since packing may write zeros past its end.
-  __attribute__((noinline)) void copy_row(float* to, long row, long channel, long channels) const {
-    const long y = row % of.down.span() - of.down.padding, width = of.across.span();
-    const long begin = min(max(0, of.across.padding), width);
-    const long end = y < 0 || y >= of.down.inputs ? begin : max(begin, min(width, of.across.inputs + of.across.padding));
-    const Matrix pixels{of.input.at(row / of.down.span(), channel, y, begin - of.across.padding),
-                        of.input.column_stride, of.input.channel_stride};
+  // Rows are copied in order, since packing may write zeros past the end of one.
+  __attribute__((noinline)) void copy_row(float* to, long row, long left, long channel, long channels) const {
+    const long y = row % of.down.span() - of.down.padding, padding = of.across.padding - left;
+    const long begin = min(max(0, padding), width);
+    const long end = y < 0 || y >= of.down.inputs ? begin : max(begin, min(width, of.across.inputs + padding));
     for (long plane = 0; plane < (planar ? channels : 1); ++plane) {
       clear(to + plane * plane_floats, begin * pixel_floats);
       clear(to + plane * plane_floats + end * pixel_floats, (width - end) * pixel_floats);
     }
     if (end == begin) return;
-    if (planar) pack(to + begin, plane_floats, pixels.transposed(), channels, end - begin);
-    else pack(to + begin * pixel_floats, pixel_floats, pixels, end - begin, channels);
+    const float* first = of.input.at(row / of.down.span(), channel, y, begin - padding);
+    const Matrix real{first, of.input.column_stride, of.input.channel_stride};
+    if (planar) pack(to + begin, plane_floats, real.transposed(), channels, end - begin);
+    else pack(to + begin * pixel_floats, pixel_floats, real, end - begin, channels);
   }
 
   const ConvolutionArguments& of;
-  bool planar, copied;
-  long pixel_floats, plane_floats;
+  bool planar, copied, within_rows;
+  long pixels, width, pixel_floats, plane_floats;
 };
 
 }  // namespace ce

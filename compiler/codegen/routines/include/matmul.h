@@ -20,6 +20,8 @@ struct Matmul : Product {
     }
   };
 
+  CE_INLINE long end_of_part(long row) const { return row + row_block; }
+
   CE_INLINE Matrix right(const Block& block) const {
     return of.right[block.batch].from(block.channels.begin, block.columns.begin);
   }

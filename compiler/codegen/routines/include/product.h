@@ -103,11 +103,11 @@ struct Product {
 };
 
 // The usual way to compute a block. A Problem derives from Product, and has:
-//   long row_block
+//   long end_of_part(long row)                        rows are staged a part at a time
 //   void pack_right(float* to, Block)                 panels, as pack_panels makes them
 //   Lookahead right_lookahead(Block)                  what pack_right will read
 //   Lookahead left_lookahead(Block)                   the left operand of the rows after these
-//   Cursor stage(float* scratch, int* offsets, Block) the left operand of at most `row_block` rows
+//   Cursor stage(float* scratch, int* offsets, Block) the left operand of one part
 //   Cursor::next(const float*& left, float*& output)  the bases of one row after another
 template <class Problem>
 void multiply_block(const Product& product, float* scratch, const Block& block, const Block& next) {
@@ -132,7 +132,7 @@ void multiply_block(const Product& product, float* scratch, const Block& block, 
   Tile tile;
   float* outputs[tile_rows];
   for (Block part = block; part.rows.begin < block.rows.end; part.rows.begin = part.rows.end) {
-    part.rows.end = min(part.rows.begin + problem.row_block, block.rows.end);
+    part.rows.end = min(problem.end_of_part(part.rows.begin), block.rows.end);
     auto cursor = problem.stage(scratch + problem.block_floats(), offsets, part);
     Lookahead left = part.rows.end < block.rows.end ? problem.left_lookahead(part) : Lookahead{};
     left.spread_over(ceil_div(part.rows.size(), tile_rows));
@@ -148,6 +148,8 @@ void multiply_block(const Product& product, float* scratch, const Block& block, 
         store_tile(tile, outputs, count, column, min(width, end_column - column), block.channels.begin > 0, epilogue);
         panel += panel_depth * panel_columns;
       }
+      for (long r = 0; epilogue.activation && r < count; ++r)
+        epilogue.activate(outputs[r] + block.columns.begin, 1, 0, block.columns.size());
     }
   }
 }

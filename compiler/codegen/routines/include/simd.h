@@ -8,7 +8,7 @@ void free(void* memory);
 
 #define CE_INLINE inline __attribute__((always_inline))
 #define CE_OUT_OF_LINE static __attribute__((noinline))
-#define CE_UNROLLED _Pragma("GCC unroll 16")
+#define CE_UNROLLED _Pragma("GCC unroll 32")
 
 namespace ce {
 

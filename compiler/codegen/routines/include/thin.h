@@ -97,6 +97,7 @@ CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left,
     for (long row = 0; row < rows; ++row)
       finish.store(output + row * output_stride + columns.begin + column, load(totals + row * stride + column));
   }
+  epilogue.activate(output + columns.begin, rows, output_stride, count);
 }
 
 }  // namespace ce

@@ -142,6 +142,8 @@ struct Winograd : FilterProduct {
       }
     }
     seen = evidence;
+    for (long y = 0; y < rows; ++y)
+      epilogue.activate(corner + y * row_stride + block.columns.begin, pixels, column_stride, block.columns.size());
   }
 
   // A block's rows are squares, and its columns one panel.

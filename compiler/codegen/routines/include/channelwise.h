@@ -1,0 +1,152 @@
+// Depthwise convolutions, in which each channel has a filter of its own, on images whose channels are contiguous.
+// A transposed one must have stride 1.
+// Needs: images.h
+
+namespace ce {
+
+class Channelwise {
+ public:
+  static constexpr int run = 7;  // pixels at once; it divides the widths that a 224-pixel image shrinks to
+  static constexpr long longest_piece = 256;  // a longer row, as in sound, is shared among threads
+  using Run = void (Channelwise::*)(long image, long row, long column, Range rows) const;
+
+  // `sliding` is the `slide` for this width and stride of filter, or null.
+  CE_OUT_OF_LINE Status convolve(ConvolutionArguments of, Run sliding) {
+    const long channels = of.groups, tap_floats = round_up(channels, lanes), taps = of.taps();
+    if (of.pixels() == 0) return done;
+    const Scratch shared((taps + 2) * tap_floats, Scratch::shared_slot);
+    float* const filters = shared.data();
+    if (!filters) return out_of_memory;
+    if (of.transposed) {  // it is a plain convolution with the taps in reverse
+      of.down.padding = of.down.window() - 1 - of.down.padding;
+      of.across.padding = of.across.window() - 1 - of.across.padding;
+    }
+    const long tap_step = of.transposed ? -tap_floats : tap_floats;
+    float* const first_tap = filters + (of.transposed ? (taps - 1) * tap_floats : 0);
+    for (long y = 0; y < of.down.taps; ++y) {
+      const Matrix row{of.filters.at(0, 0, y, 0), of.filters.column_stride, of.filters.batch_stride};
+      pack(first_tap + y * of.across.taps * tap_step, tap_step, row, of.across.taps, channels);
+    }
+    const Axis& across = of.across;
+    const long border = max(across.padding, across.span() - across.padding - across.inputs);
+    if (across.dilation > 1 || border > across.taps / 2 || across.outputs < run) sliding = nullptr;
+
+    const Epilogue epilogue =
+        of.epilogue.prepare(of.output.data, channels, of.output.row_stride, filters + taps * tap_floats);
+    const Channelwise self{of, epilogue, filters, tap_floats, sliding};
+    parallel(4.0 * of.pixels() * channels * taps > work_worth_threads, [&](int thread, int threads) {
+      const long pieces = ceil_div(across.outputs, longest_piece);
+      const Range tasks = share(of.images * of.down.outputs * pieces, thread, threads);
+      for (long task = tasks.begin; task < tasks.end; ++task) {
+        const long row = task / pieces;
+        self.row(row / of.down.outputs, row % of.down.outputs, share(across.outputs, task % pieces, pieces));
+      }
+    });
+    return done;
+  }
+
+  // A run of pixels, for which each input is loaded once for all the taps that it meets.
+  template <int taps, int stride>
+  __attribute__((noinline)) void slide(long image, long row, long column, Range rows) const {
+    constexpr int inputs = (run - 1) * stride + taps;
+    const long left = column * stride - of.across.padding, channels = of.groups, filter_step = tap_floats;
+    const long step = of.input.column_stride, tap_row = of.down.dilation * of.input.row_stride;
+    const long ahead = of.down.stride * of.input.row_stride, output_step = of.output.column_stride;
+    const Range real{-left, of.across.inputs - left};
+    const float* corner = of.input.at(image, 0, row * of.down.stride - of.down.padding, left);
+    float* output = of.output.at(image, 0, row, column);
+    const Epilogue epilogue = this->epilogue;
+    for (long channel = 0; channel < channels; channel += lanes) {
+      const FirstLanes part(channels - channel);
+      Vec sums[run] = {};
+      for (long y = rows.begin; y < rows.end; ++y) {
+        const float *input = corner + y * tap_row + channel, *filter = filters + taps * y * filter_step + channel;
+        Vec weights[taps];
+        CE_UNROLLED for (int tap = 0; tap < taps; ++tap) weights[tap] = load(filter + tap * filter_step);
+        if (y >= rows.end - stride) {
+          CE_UNROLLED for (int i = 0; i < run * stride; ++i) __builtin_prefetch(input + ahead + (i + taps / 2) * step);
+        }
+        CE_UNROLLED for (int i = 0; i < inputs; ++i, input += step) {
+          if ((i < taps / 2 && i < real.begin) || (i >= inputs - taps / 2 && i >= real.end)) continue;
+          const Vec x = part.load(input);
+          CE_UNROLLED for (int tap = i % stride; tap < taps; tap += stride) {
+            const int pixel = (i - tap) / stride;
+            if (i >= tap && pixel < run) sums[pixel] = multiply_add(x, weights[tap], sums[pixel]);
+          }
+        }
+      }
+      const ColumnEpilogue finish(epilogue, channel, part);
+      float* to = output + channel;
+      CE_UNROLLED for (int i = 0; i < run; ++i, to += output_step) finish.store(to, sums[i]);
+    }
+  }
+
+  const ConvolutionArguments& of;
+  const Epilogue& epilogue;
+  const float* filters;  // [tap][channel]
+  long tap_floats;
+  Run sliding;
+
+ private:
+  __attribute__((noinline)) void row(long image, long row, Range columns) const {
+    const Axis& across = of.across;
+    const Range rows = real_taps(of.down, row);
+    const long room = max(0, across.inputs + across.padding - across.window() + across.stride);
+    Range inside = columns;
+    if (!sliding) {
+      inside.begin = max(inside.begin, ceil_div(max(0, across.padding), across.stride));
+      inside.end = min(inside.end, room / across.stride);
+    }
+    for (long column = columns.begin; column < columns.end;) {
+      if (column >= inside.begin && column < inside.end && inside.size() >= run) {
+        column = min(column, inside.end - run);  // the last run may overlap the one before
+        if (sliding) (this->*sliding)(image, row, column, rows);
+        else pixels<run>(image, row, column, rows, {0, across.taps});
+        column += run;
+      } else {
+        pixels<1>(image, row, column, rows, real_taps(across, column));
+        column += 1;
+      }
+    }
+    epilogue.activate(of.output.at(image, 0, row, columns.begin), columns.size(), of.output.column_stride, of.groups);
+  }
+
+  // The taps of an output that do not fall on padding.
+  CE_OUT_OF_LINE Range real_taps(const Axis& axis, long output) {
+    const long first = output * axis.stride - axis.padding;
+    const long end = ceil_div(max(0, axis.inputs - first), axis.dilation);
+    return {ceil_div(max(0, -first), axis.dilation), min(axis.taps, end)};
+  }
+
+  // Pixels that all have the same real taps, for a filter of any shape.
+  template <int count>
+  __attribute__((noinline)) void pixels(long image, long row, long column, Range rows, Range columns) const {
+    const Axis &down = of.down, &across = of.across;
+    const long tap_row = down.dilation * of.input.row_stride, tap_column = across.dilation * of.input.column_stride;
+    const long step = across.stride * of.input.column_stride, output_step = of.output.column_stride;
+    const long channels = of.groups, filter_row = across.taps * tap_floats, filter_column = tap_floats;
+    const float* corner = of.input.at(image, 0, row * down.stride - down.padding, column * across.stride - across.padding);
+    corner += rows.begin * tap_row + columns.begin * tap_column;
+    const float* ahead = corner + rows.size() * tap_row;
+    const float* first_filter = filters + rows.begin * filter_row + columns.begin * filter_column;
+    float* output = of.output.at(image, 0, row, column);
+    const Epilogue epilogue = this->epilogue;
+    for (long channel = 0; channel < channels; channel += lanes) {
+      const FirstLanes part(channels - channel);
+      Vec sums[count] = {};
+      for (long y = 0; y < rows.size(); ++y) {
+        const float *input = corner + y * tap_row + channel, *filter = first_filter + y * filter_row + channel;
+        for (long taps = columns.size(); taps > 0; --taps, input += tap_column, filter += filter_column) {
+          const Vec weight = load(filter);
+          CE_UNROLLED for (int i = 0; i < count; ++i)
+            sums[i] = multiply_add(part.load(input + i * step), weight, sums[i]);
+        }
+      }
+      CE_UNROLLED for (int i = 0; i < count; ++i) __builtin_prefetch(ahead + channel + i * step);
+      const ColumnEpilogue finish(epilogue, channel, part);
+      CE_UNROLLED for (int i = 0; i < count; ++i) finish.store(output + i * output_step + channel, sums[i]);
+    }
+  }
+};
+
+}  // namespace ce
