@@ -6,56 +6,41 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from compiler.records.errors import CompilerError
-
 USAGE_ERROR = 2
-_REPORT_SUFFIXES = (".html", ".json")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
-    given, unknown = parser.parse_known_args(words)
-    if unknown and given.command != "lab":
+    given, unknown = parser.parse_known_args(argv)
+    if given.command == "lab":
+        from explorer.commands.lab import lab
+
+        return lab(unknown, given.tutorials)
+    if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+
+    from compiler.records.errors import CompilerError
+
     try:
-        return _dispatch(given, unknown)
+        return _dispatch(given)
     except (CompilerError, OSError) as error:
         print(f"compile-explorer: {error}", file=sys.stderr)
         return USAGE_ERROR
 
 
-def _dispatch(given: argparse.Namespace, for_jupyter: list[str]) -> int:
-    if given.command == "lab":
-        from explorer.commands.lab import lab
-
-        return lab(for_jupyter, given.tutorials)
+def _dispatch(given: argparse.Namespace) -> int:
     if given.command == "doctor":
         from explorer.commands.doctor import doctor
 
         return doctor()
     if given.command == "run":
-        from explorer.commands.run import run
+        from explorer.commands.run import run, split_command
 
         script, arguments, output = split_command(given.words, given.output)
         return run(Path(script), arguments, output)
     from explorer.commands.show import show
 
     return show(given.reports, given.output, given.csv)
-
-
-def split_command(words: list[str], output: Path | None) -> tuple[str, list[str], Path | None]:
-    """The script, its arguments, and our output. A last `-o FILE.html` or `.json` is ours, unless it follows `--`."""
-    if words[:1] == ["--"]:
-        words = words[1:]
-    if not words:
-        raise CompilerError("run needs a script: compile-explorer run SCRIPT [ARGS] -o run.html")
-    script, *arguments = words
-    if arguments[:1] == ["--"]:
-        return script, arguments[1:], output
-    if output is None and arguments[-2:-1] in (["-o"], ["--output"]) and arguments[-1].endswith(_REPORT_SUFFIXES):
-        return script, arguments[:-2], Path(arguments[-1])
-    return script, arguments, output
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import compiler
+from compiler.driver.compiled import compiled_of
 from compiler.records.errors import CompilerError
 from compiler.records.history import History
 from explorer.cell.clones import Call, cloned, global_names
@@ -151,11 +152,7 @@ class _Modes:
 
 
 def is_natively_compiled(target: Any) -> bool:
-    try:
-        compiler.report(target)
-    except (CompilerError, TypeError):
-        return False
-    return True
+    return compiled_of(target) is not None
 
 
 def is_stock_compiled(target: Any) -> bool:

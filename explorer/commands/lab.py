@@ -7,12 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from compiler.records.errors import CompilerError
-
 
 def lab(arguments: list[str], tutorials: bool) -> int:
     if tutorials:
-        arguments = [str(copy_tutorials(Path("tutorials"))), *arguments]
+        try:
+            arguments = [str(copy_tutorials(Path("tutorials"))), *arguments]
+        except OSError as error:
+            sys.exit(f"compile-explorer: {error}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers, where Jupyter would refuse to start
         arguments = [*arguments, "--allow-root"]
     from jupyterlab.labapp import LabApp
@@ -28,7 +29,7 @@ def copy_tutorials(folder: Path) -> Path:
     places = [Path(__file__).parents[2] / "notebooks", *(Path(p, "share/compile-explorer/notebooks") for p in prefixes)]
     notebooks = next(filter(None, (sorted(place.glob("0*.ipynb")) for place in places)), None)
     if notebooks is None:
-        raise CompilerError("the tutorials are not installed; reinstall compile-explorer")
+        raise FileNotFoundError("the tutorials are not installed; reinstall compile-explorer")
     folder.mkdir(exist_ok=True)
     for notebook in notebooks:
         if not (folder / notebook.name).exists():

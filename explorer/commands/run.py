@@ -18,6 +18,21 @@ from compiler.records.report import Report, merge_reports
 from explorer.commands.show import require_writable, write
 
 INTERRUPTED = 130
+_REPORT_SUFFIXES = (".html", ".json")
+
+
+def split_command(words: list[str], output: Path | None) -> tuple[str, list[str], Path | None]:
+    """The script, its arguments, and our output. A last `-o FILE.html` or `.json` is ours, unless it follows `--`."""
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        raise CompilerError("run needs a script: compile-explorer run SCRIPT [ARGS] -o run.html")
+    script, *arguments = words
+    if arguments[:1] == ["--"]:
+        return script, arguments[1:], output
+    if output is None and arguments[-2:-1] in (["-o"], ["--output"]) and arguments[-1].endswith(_REPORT_SUFFIXES):
+        return script, arguments[:-2], Path(arguments[-1])
+    return script, arguments, output
 
 
 def run(script: Path, arguments: list[str], output: Path | None) -> int:

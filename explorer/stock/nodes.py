@@ -1,6 +1,7 @@
 """Stock's FX graphs as rows of `nodes` and `saved`."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +39,16 @@ def locate(graph: fx.Graph, fallback: Location | None) -> dict[fx.Node, Location
     return places
 
 
-def node_rows(graph: fx.Graph, stage: str, fallback: Location | None) -> Iterator[Row]:
+def weight_names(captured: fx.Graph) -> set[str]:
+    """The names of the inputs that are a module's parameters or buffers, at this stage and at each later one."""
+    names = set()
+    for position, node in enumerate(captured.find_nodes(op="placeholder")):
+        if re.search(r"_(parameters|buffers)_", node.name) or isinstance(_value_of(node), torch.nn.Parameter):
+            names |= {node.name, f"arg{position}_1", f"primals_{position + 1}"}
+    return names
+
+
+def node_rows(graph: fx.Graph, stage: str, fallback: Location | None, weights: set[str]) -> Iterator[Row]:
     places = locate(graph, fallback)
     for node in graph.nodes:
         value = _value_of(node)
@@ -52,8 +62,8 @@ def node_rows(graph: fx.Graph, stage: str, fallback: Location | None) -> Iterato
             "dtype": str(value.dtype).removeprefix("torch.") if is_tensor else None,
             "module": _module_of(node),
             "bytes": bytes_of(node),
-            "parameter": isinstance(value, torch.nn.Parameter),
-            "backward": node.meta.get("partitioner_tag") == "is_backward",
+            "parameter": node.name in weights,
+            "backward": stage == "aten" and node.meta.get("partitioner_tag") == "is_backward",
             **location_cells(places.get(node)),
         }
 

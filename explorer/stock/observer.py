@@ -23,7 +23,7 @@ from compiler.records.location import Location
 from explorer.stock.breaks import break_row, first_line
 from explorer.stock.guards import guard_rows
 from explorer.stock.kernels import BuiltKernel
-from explorer.stock.nodes import is_operation, node_rows, saved_rows
+from explorer.stock.nodes import is_operation, node_rows, saved_rows, weight_names
 from explorer.stock.patches import Patches
 from explorer.stock.places import call_site, function_name, is_users, users_frames
 from explorer.stock.recording import Call, Recording, Segment, recompile_rows, signature_of
@@ -226,7 +226,8 @@ class Observer:
             )
             segment.forward.provide("nodes", segment.captured.copy)
         with segment.recording.filling("nodes"):
-            segment.captured[:] = node_rows(module.graph, "captured", segment.place)
+            segment.weights = weight_names(module.graph)
+            segment.captured[:] = node_rows(module.graph, "captured", segment.place, segment.weights)
             segment.forward.row.update(ops=sum(map(is_operation, module.graph.nodes)), cached=False)
             for file in {row["file"] for row in segment.captured} - {None}:
                 segment.recording.history.keep_source(file)
@@ -273,7 +274,7 @@ class Observer:
         recording = segment.recording
         with recording.filling("kernels"), V.set_graph_handler(lowering):
             schedule = Schedule(lowering, decisions, segment.place)
-            schedule.write_nodes(log)
+            schedule.write_nodes(log, segment.weights)
             schedule.write_library_calls(log)
             recording.kernels += [BuiltKernel(row, module.__dict__) for row in schedule.write_kernels(log)]
             with recording.filling("fusions"):
@@ -297,5 +298,5 @@ class Observer:
     def _add_nodes(segment: Segment, log: GraphLog, graph: fx.Graph, stage: str) -> None:
         with segment.recording.filling("nodes"):
             log.row.update(ops=sum(map(is_operation, graph.nodes)), cached=False)
-            for row in node_rows(graph, stage, segment.place):
+            for row in node_rows(graph, stage, segment.place, segment.weights):
                 log.add("nodes", **row)

@@ -53,6 +53,7 @@ class Segment:
     last_break: Row | None = None
     forward: GraphLog | None = None
     captured: list[Row] = field(default_factory=list)
+    weights: set[str] = field(default_factory=set)
     is_partitioned: bool = False
 
 

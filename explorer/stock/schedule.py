@@ -52,13 +52,13 @@ class Schedule:
         self.members = self._members()
         self.kernel_of = {name: kernel for kernel, _, nodes in decisions.launches for name in self._names_in(nodes)}
 
-    def write_nodes(self, log: GraphLog) -> None:
+    def write_nodes(self, log: GraphLog, weights: set[str]) -> None:
         homes: dict[str, str] = {}  # A node that is inlined more than once is shown in its first reader.
         for name, members in self.members.items():
             for node in members:
                 homes.setdefault(node.name, name)
         homes |= {members[-1].name: name for name, members in self.members.items() if members}
-        for row in node_rows(self.lowering.graph, "scheduled", self.fallback):
+        for row in node_rows(self.lowering.graph, "scheduled", self.fallback, weights):
             home = homes.get(row["node"], "")
             log.add("nodes", **row, kernel=self.kernel_of.get(home), group=self.group_of.get(home))
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import compiler
-from explorer.cli import main, split_command
+from explorer.cli import main
 from explorer.commands.lab import copy_tutorials
+from explorer.commands.run import split_command
 
 SCRIPT = """\
 import os, sys, torch, compiler
@@ -131,5 +132,5 @@ def test_copying_the_tutorials_keeps_the_users_edits(tmp_path):
 
 
 def test_the_command_and_the_server_extension_start_without_torch():
-    code = "import sys, explorer.cli, explorer.server; assert 'torch' not in sys.modules"
+    code = "import sys, explorer.cli, explorer.commands.lab, explorer.server; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -15,7 +15,7 @@ def loss_of(x, w):
     h = (x @ w).relu() * 2
     columns = h.sum(0)
     return (h * columns).sum(1).mean()
-x, w = torch.randn(32, 16), torch.randn(16, 8, requires_grad=True)
+x, w = torch.randn(32, 16), nn.Parameter(torch.randn(16, 8))
 """
 
 
@@ -41,6 +41,13 @@ def test_backward_appears_after_a_backward_in_a_later_cell(step):
     }
     assert step.report.table("saved") and not step.report.table("notes")
     assert_agrees(step.notebook["w"].grad, step.notebook.run("torch.autograd.grad(loss_of(x, w), w)[0]"))
+
+
+def test_weights_and_backward_nodes_are_flagged_for_the_pictures(step):
+    nodes = [row for row in step.report.table("nodes") if row["graph"] == 0]
+    weights = {row["stage"]: row["shape"] for row in nodes if row["parameter"]}
+    assert weights == {stage: [16, 8] for stage in ("captured", "aten", "forward", "scheduled")}
+    assert [row["backward"] for row in nodes if (row["stage"], row["op"]) == ("aten", "aten.mm")] == [False, True]
 
 
 def assert_in_users_words(report):
