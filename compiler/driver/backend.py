@@ -16,8 +16,11 @@ from compiler.driver.autotune import autotune
 from compiler.driver.backend_rows import record_backend, record_interpreted
 from compiler.driver.built import Built
 from compiler.driver.cpp_backend import build_cpp, lower_for_cpp
+from compiler.driver.launch_settings import LAUNCH_VARIANTS
+from compiler.driver.triton_backend import build_triton, describe_for_chip
 from compiler.graph.interpreter import Interpreter
-from compiler.loops.program import Operand, Program
+from compiler.loops.program import Operand
+from compiler.lowering import lower_graph
 from compiler.records.errors import CompilerWarning
 from compiler.records.history import GraphLog
 from compiler.records.options import Options
@@ -26,8 +29,10 @@ from compiler.schedule import schedule_program
 from compiler.schedule.decisions import Overrides
 from compiler.schedule.kernel import Region
 from compiler.schedule.place_operands import dimension_order
-from compiler.schedule.target import CPU
+from compiler.schedule.target import CPU, GPU
+from compiler.toolchain.chips import KNOWN_CHIPS
 from compiler.toolchain.cpp import find_compiler, missing_compiler_message
+from compiler.toolchain.triton_source import has_triton, missing_triton_message, require_triton_for
 
 
 @dataclass(eq=False)
@@ -71,32 +76,58 @@ class AtenProgram:
 def compile_aten(graph: GraphModule, options: Options, log: GraphLog) -> AtenProgram | Interpreter:
     if reason := _reason_to_interpret(graph, options):
         record_interpreted(graph, reason, log)
+        if options.gpu:
+            schedule = schedule_program(lower_graph(graph), GPU)
+            kernels = describe_for_chip(schedule, KNOWN_CHIPS[options.gpu], options.launch)
+            log.provide("kernels", lambda: (kernel.row() for kernel in kernels))
         return Interpreter(graph)
-    program = build_program(graph, lower_for_cpp(graph), options, Overrides())
+    program = build_program(graph, options, Overrides())
     record_backend(graph, program.host, program.built, log)
     log.history.programs[log.graph] = program
     return program
 
 
-def build_program(graph: GraphModule, lowered: Program, options: Options, overrides: Overrides) -> AtenProgram:
-    if options.autotune:
-        scheduler, variants = partial(schedule_program, lowered, CPU), [variant.name for variant in VARIANTS]
-        schedule, built = autotune(scheduler, build_cpp, variants, overrides, machine=torch.get_num_threads())
+def build_program(graph: GraphModule, options: Options, overrides: Overrides) -> AtenProgram:
+    gpus = [device for device in _devices(graph) if device.type == "cuda"]
+    uses_triton = options.backend == "triton" or bool(gpus)
+    builder: Callable[..., Built]
+    if uses_triton:
+        scheduler = partial(schedule_program, lower_graph(graph), GPU)
+        builder, variants = partial(build_triton, options=options), list(LAUNCH_VARIANTS)
     else:
-        schedule = schedule_program(lowered, CPU, overrides)
-        built = build_cpp(schedule)
+        scheduler = partial(schedule_program, lower_for_cpp(graph, overrides.split), CPU)
+        builder, variants = build_cpp, [variant.name for variant in VARIANTS]
+    if options.autotune and (gpus or not uses_triton):  # the interpreter's times say nothing about a GPU
+        machine = [torch.cuda.get_device_name(gpus[0]), options.launch] if gpus else torch.get_num_threads()
+        schedule, built = autotune(scheduler, builder, variants, overrides, machine)
+    else:
+        schedule = scheduler(overrides)
+        built = builder(schedule)
+    if options.gpu and options.gpu not in {kernel.target for kernel in built.kernels}:
+        on_gpu = schedule if uses_triton else schedule_program(lower_graph(graph), GPU, overrides)
+        built.for_chip = describe_for_chip(on_gpu, KNOWN_CHIPS[options.gpu], options.launch)
     return AtenProgram(graph, options, built, plan_host(schedule, built.launches))
 
 
 def _reason_to_interpret(graph: GraphModule, options: Options) -> str | None:
-    values = (node.meta.get("val") for node in graph.graph.nodes)
-    devices = {value.device.type for value in values if isinstance(value, torch.Tensor)}
-    if others := devices - {"cpu"}:
+    require_triton_for(options)
+    devices = {device.type for device in _devices(graph)}
+    if others := devices - {"cpu", "cuda"}:
         return f"no kernels are generated for {', '.join(sorted(others))} tensors"
-    if find_compiler() is None:
+    if "cuda" in devices and options.backend == "cpp":
+        return 'backend="cpp" generates no kernels for cuda tensors'
+    if "cuda" in devices and not has_triton():
+        _warn_once(f"{missing_triton_message('Compiling for a GPU')}. Until then graphs run on ATen")
+        return "Triton is not installed"
+    if "cuda" not in devices and options.backend != "triton" and find_compiler() is None:
         _warn_once(f"{missing_compiler_message()}. Until then graphs run on ATen, without generated kernels")
         return "there is no C++ compiler"
     return None
+
+
+def _devices(graph: GraphModule) -> list[torch.device]:
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    return list(dict.fromkeys(value.device for value in values if isinstance(value, torch.Tensor)))
 
 
 _warned: set[str] = set()

@@ -20,7 +20,7 @@ def record_backend(graph: GraphModule, host: HostProgram, built: Built, log: Gra
     log.row.update(ops=_op_count(graph), kernels=len(built.kernels), library_calls=len(calls), cached=built.cached)
     for file in {node.meta["location"].file for node in graph.graph.nodes if node.meta.get("location")}:
         log.history.keep_source(file)
-    log.provide("kernels", lambda: (kernel.row() for kernel in built.kernels))
+    log.provide("kernels", lambda: (kernel.row() for kernel in built.described))
     log.provide("fusions", lambda: (decision.row() for decision in schedule.decisions))
     log.provide("library_calls", lambda: (_call_row(call, built) for call in calls))
     log.provide("nodes", lambda: _scheduled_nodes(graph, schedule, built.kernels))

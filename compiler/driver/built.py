@@ -47,10 +47,16 @@ class BuiltKernel:
 @dataclass
 class Built:
     kernels: list[BuiltKernel] = field(default_factory=list)
+    for_chip: list[BuiltKernel] = field(default_factory=list)  # those that `gpu=` asks for, which never run
     launches: dict[Step, Launch] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by the names that the launches use
     cached: bool = False  # whether all of it came from the disk cache
     call_seconds: dict[Step, float] = field(default_factory=dict)  # of library calls, once they have been timed
+
+    @property
+    def described(self) -> list[BuiltKernel]:
+        """All that have a row in `kernels`."""
+        return self.kernels + self.for_chip
 
 
 def _mean(figures: Iterable[int]) -> int:

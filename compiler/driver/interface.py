@@ -13,6 +13,7 @@ from compiler.driver.modules import compile_module
 from compiler.records.errors import CompilerError
 from compiler.records.options import Options
 from compiler.records.report import Report
+from compiler.toolchain.triton_source import require_triton_for
 
 
 class NotCompiledError(CompilerError, TypeError):
@@ -26,6 +27,7 @@ def compile(model: Any = None, /, **options: Any) -> Any:
     The options are backend, dynamic, fullgraph, recompile_limit, name, gpu, launch, freeze, pad and autotune.
     """
     checked = Options.from_keywords(options)
+    require_triton_for(checked)
     if model is None:
         return functools.partial(compile, **options)
     if isinstance(model, staticmethod | classmethod):

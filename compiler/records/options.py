@@ -10,6 +10,8 @@ from compiler.records.errors import OptionError
 BACKENDS = ("auto", "cpp", "triton", "eager")
 CHIPS = ("sm_80", "sm_90", "sm_100", "gfx942")
 LAUNCH_SETTINGS = ("num_warps", "num_stages", "block")
+LARGEST_BLOCK = 2**20  # the most elements that Triton allows in a tensor
+MOST_WARPS = 32  # a block has at most 1,024 threads, so on AMD, where a warp has 64, it is half of this
 
 
 @dataclass(frozen=True)
@@ -45,26 +47,28 @@ class Options:
         self._require("name", isinstance(self.name, str | None), "a string")
         self._require("recompile_limit", _is_positive(self.recompile_limit), "a whole number, at least 1")
         if self.launch is not None:
-            check_launch(self.launch)
+            check_launch(self.launch, most_warps=MOST_WARPS // 2 if self.gpu == "gfx942" else MOST_WARPS)
 
     def _require(self, option: str, holds: bool, expected: str) -> None:
         if not holds:
             raise OptionError(f"{option} must be {expected}, not {getattr(self, option)!r}")
 
 
-def check_launch(launch: object, by_kernel: bool = True) -> None:
+def check_launch(launch: object, by_kernel: bool = True, most_warps: int = MOST_WARPS) -> None:
     """`launch` maps settings to numbers, and kernel names to settings of their own."""
     if not isinstance(launch, Mapping):
         raise OptionError(f"launch must be a dict such as {{'num_warps': 4}}, not {launch!r}")
     for key, value in launch.items():
         if by_kernel and key not in LAUNCH_SETTINGS and isinstance(value, Mapping):
-            check_launch(value, by_kernel=False)
+            check_launch(value, by_kernel=False, most_warps=most_warps)
         elif key not in LAUNCH_SETTINGS:
             raise OptionError(f"unknown launch setting {key!r}{suggestion(key, LAUNCH_SETTINGS)}")
         elif not _is_positive(value):
             raise OptionError(f"launch setting {key} must be a whole number, at least 1, not {value!r}")
         elif key != "num_stages" and value & (value - 1):
             raise OptionError(f"launch setting {key} must be a power of two, not {value!r}")
+        elif value > (most := {"num_warps": most_warps, "block": LARGEST_BLOCK}.get(key, value)):
+            raise OptionError(f"launch setting {key} can be at most {most}, not {value!r}")
 
 
 def suggestion(word: object, known: list[str] | tuple[str, ...]) -> str:

@@ -1,1 +1,1 @@
-"""Triton kernels."""
+"""Kernels as Triton source. Nothing here imports Triton."""

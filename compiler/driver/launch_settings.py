@@ -1,0 +1,150 @@
+"""Chooses a Triton kernel's block and warps, and sweeps them on a chip to find what stops a spill."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from compiler.codegen.triton.library import TritonFunction, Variant
+from compiler.codegen.triton.tiling import default_warps
+from compiler.records.options import LARGEST_BLOCK, LAUNCH_SETTINGS
+from compiler.records.tables import Row
+from compiler.toolchain.chips import Chip
+from compiler.toolchain.gpu_builds import GpuBuild, build_for_chip
+from compiler.toolchain.gpu_listings import annotated
+
+# What the autotuner tries: a name, and factors for the default block and the default warps.
+LAUNCH_VARIANTS = {
+    "default": (1, 1),
+    "half the block": (0.5, 1),
+    "twice the block": (2, 1),
+    "twice the warps": (1, 2),
+    "twice the block and warps": (2, 2),
+}
+SWEPT_WARPS = (2, 4, 8, 16)
+SWEPT_BLOCK_FACTORS = (0.25, 1, 4)
+
+
+@dataclass(frozen=True)
+class Setting:
+    num_warps: int
+    block: int
+    num_stages: int = 1
+
+    @property
+    def launch(self) -> dict[str, int]:
+        """As the `launch` option takes it."""
+        stages = {"num_stages": self.num_stages} if self.num_stages > 1 else {}
+        return {"num_warps": self.num_warps, "block": self.block, **stages}
+
+
+def stated_for(name: str, launch: Mapping[str, Any] | None) -> dict[str, int]:
+    """What the `launch` option says of one kernel. Settings under its name come before those for all kernels."""
+    launch = launch or {}
+    return {key: launch[key] for key in LAUNCH_SETTINGS if key in launch} | dict(launch.get(name, {}))
+
+
+def first_setting(function: TritonFunction, stated: Mapping[str, int], chip: Chip, variant: int = 0) -> Setting:
+    block_factor, warp_factor = list(LAUNCH_VARIANTS.values())[variant]
+    block = stated.get("block", function.default_block)
+    warps = min(int(default_warps(block, chip.warp_size) * warp_factor), chip.most_warps)
+    return replace(Setting(warps, _scaled(block, block_factor)), **stated)
+
+
+@dataclass(frozen=True)
+class Trial:
+    setting: Setting
+    variant: Variant
+    build: GpuBuild
+    chip: Chip
+
+    def figures(self) -> Row:
+        build = self.build
+        occupancy = self.chip.occupancy(self.setting.num_warps, build.registers, build.shared_bytes)
+        return {
+            "launch": self.setting.launch,
+            "form": self.variant.form,
+            "registers": build.registers,
+            "spill_bytes": build.spill_bytes,
+            "shared_bytes": build.shared_bytes,
+            "occupancy": occupancy.share,
+            "limit": occupancy.limit,
+        }
+
+    @cached_property
+    def listings(self) -> dict[str, str]:
+        return {form: annotated(form, text, self.variant.places) for form, text in self.build.listings.items()}
+
+
+class OnChip:
+    """One function on one chip. Nothing is built until it is asked for, and no setting twice."""
+
+    def __init__(self, function: TritonFunction, chip: Chip, first: Setting, is_stated: bool) -> None:
+        self._function, self._chip, self._first, self._is_stated = function, chip, first, is_stated
+        self._trials: dict[Setting, Trial] = {}
+
+    @cached_property
+    def chosen(self) -> Trial:
+        """The user's setting, if there is one. Else the default, or the nearest to it that does not spill."""
+        first = self._trial(self._first)
+        return first if self._is_stated else self._remedy or first
+
+    def cells(self) -> Row:
+        chosen, remedy = self.chosen, self._remedy
+        spilled = self._trial(self._first).build.spill_bytes > 0
+        return {
+            "source": chosen.variant.source,
+            **chosen.figures(),
+            "suggested_launch": remedy.setting.launch if remedy and remedy is not chosen else None,
+            "sweep": self._tried() if spilled or len(self._trials) > 1 else None,
+            **chosen.listings,
+        }
+
+    def sweep(self) -> list[Row]:
+        """The figures of a grid of settings around the chosen one, and of any others that were tried."""
+        chosen = self.chosen.setting
+        for factor in SWEPT_BLOCK_FACTORS:
+            for warps in SWEPT_WARPS:
+                self._trial(replace(chosen, block=_scaled(chosen.block, factor), num_warps=warps))
+        return self._tried()
+
+    @cached_property
+    def _remedy(self) -> Trial | None:
+        """If the first setting spills, one that does not. More warps come first, for they keep the kernel's form."""
+        first = self._first
+        if not self._trial(first).build.spill_bytes:
+            return None
+        with_more_warps = self._first_without_spill(self._more_warps(first))
+        with_less_block = self._first_without_spill(self._smaller_blocks(first))
+        # A block of 1,024 threads leaves each only 64 registers, so a large kernel may need fewer warps.
+        return with_more_warps or with_less_block or self._first_without_spill(self._one_element_each(first))
+
+    def _more_warps(self, setting: Setting) -> Iterator[Setting]:
+        while setting.num_warps < self._chip.most_warps and setting.num_warps * self._chip.warp_size < setting.block:
+            yield (setting := replace(setting, num_warps=2 * setting.num_warps))
+
+    def _smaller_blocks(self, setting: Setting) -> Iterator[Setting]:
+        while setting.block > setting.num_warps * self._chip.warp_size:
+            yield (setting := replace(setting, block=setting.block // 2))
+
+    def _one_element_each(self, setting: Setting) -> Iterator[Setting]:
+        warps = min(setting.num_warps, 4)
+        yield replace(setting, num_warps=warps, block=warps * self._chip.warp_size)
+
+    def _first_without_spill(self, settings: Iterator[Setting]) -> Trial | None:
+        return next((trial for trial in map(self._trial, settings) if not trial.build.spill_bytes), None)
+
+    def _tried(self) -> list[Row]:
+        in_order = sorted(self._trials, key=lambda setting: (setting.block, setting.num_warps))
+        return [self._trials[setting].figures() for setting in in_order]
+
+    def _trial(self, setting: Setting) -> Trial:
+        if setting not in self._trials:
+            variant = self._function.write(setting.block, setting.num_stages)
+            build = build_for_chip(variant.built, self._chip, setting.num_warps, setting.num_stages)
+            self._trials[setting] = Trial(setting, variant, build, self._chip)
+        return self._trials[setting]
+
+
+def _scaled(block: int, factor: float) -> int:
+    return min(max(int(block * factor), 1), LARGEST_BLOCK)

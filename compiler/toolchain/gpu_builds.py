@@ -1,0 +1,100 @@
+"""Builds a Triton kernel for a chip, which need not be present, and reads what the kernel uses there.
+
+The figures and listings go through the disk cache. They are those of a launch on buffers that start on a 16-byte
+boundary, as torch's allocator gives them, with the traced values of the symbolic sizes.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from compiler.records.errors import ToolchainError
+from compiler.toolchain import cache
+from compiler.toolchain.chips import Chip
+from compiler.toolchain.triton_source import TRITON_LOCK, Parameter, TritonSource, triton_version
+
+FORMAT = 1
+_SUFFIX = ".gpu.z"
+_ERROR_LINES = 20
+
+
+@dataclass(frozen=True)
+class GpuBuild:
+    registers: int  # of one thread
+    spill_bytes: int  # that one thread stores
+    shared_bytes: int  # of one block
+    listings: dict[str, str]  # "ttir", "ttgir", and "ptx" and "sass", or "amdgcn"
+    cached: bool = False
+
+
+def build_for_chip(source: TritonSource, chip: Chip, num_warps: int, num_stages: int) -> GpuBuild:
+    options = {"num_warps": num_warps, "num_stages": num_stages}
+    facts = [_facts(parameter, chip) for parameter in source.parameters]
+    types = {parameter.name: parameter.type for parameter in source.parameters}
+    key = cache.key("triton", FORMAT, triton_version(), chip.name, source.text, types, facts, options)
+    with contextlib.suppress(OSError):  # another process may evict it between the two steps
+        if stored := cache.get_file(key, _SUFFIX):
+            return GpuBuild(**json.loads(zlib.decompress(stored.read_bytes())) | {"cached": True})
+    build = _build(source, chip, types, facts, options)
+    with contextlib.suppress(ToolchainError):
+        cache.put_file(key, _SUFFIX, zlib.compress(json.dumps(asdict(build)).encode()))
+    return build
+
+
+def _facts(parameter: Parameter, chip: Chip) -> list[str]:
+    if parameter.type.startswith("*"):
+        return ["aligned", "small"] if chip.is_amd and parameter.traced < 2**31 else ["aligned"]
+    return ["aligned"] if parameter.type != "fp64" and parameter.traced % 16 == 0 else []
+
+
+def _build(
+    source: TritonSource, chip: Chip, types: dict[str, str], facts: list[list[str]], options: dict[str, int]
+) -> GpuBuild:
+    from compiler.bridge import triton_compiler
+
+    scratch = next(cache.scratch_places(), None)
+    # The launch on an attached chip finds this very build in Triton's own cache.
+    keeping = contextlib.nullcontext() if chip.attached else triton_compiler.passing_cache(scratch)
+    with TRITON_LOCK, keeping:
+        try:
+            target = triton_compiler.target_of(chip.name, chip.warp_size)
+            forms, shared_bytes = triton_compiler.compile_for(target, source.load(), types, facts, options)
+        except Exception as error:
+            raise ToolchainError(f"Triton could not build {source.name} for {chip.name}: {error}") from error
+    listings = {form: forms[form] for form in ("ttir", "ttgir", "ptx", "amdgcn") if form in forms}
+    if chip.is_amd:
+        registers, spilled = (
+            _figure(rf"\.{name}:\s*(\d+)", forms["amdgcn"]) for name in ("vgpr_count", "vgpr_spill_count")
+        )
+        return GpuBuild(registers, 4 * spilled, shared_bytes, listings)
+    with tempfile.TemporaryDirectory(prefix="compile-explorer-", dir=scratch) as folder:
+        Path(folder, "kernel.ptx").write_text(forms["ptx"], encoding="utf-8")
+        log = _run([*triton_compiler.ptxas_command(chip.name), "kernel.ptx", "-o", "kernel.cubin"], folder)
+        listings["sass"] = _run([*triton_compiler.nvdisasm_command(), "kernel.cubin"], folder)
+    own = log[log.index(f"Function properties for {source.name}") :]
+    return GpuBuild(
+        _figure(r"Used (\d+) registers", own), _figure(r"(\d+) bytes spill stores", own), shared_bytes, listings
+    )
+
+
+def _run(command: list[str], folder: str) -> str:
+    try:
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    except OSError as error:
+        raise ToolchainError(f"cannot run {command[0]}: {error}") from error
+    if done.returncode:
+        ending = "\n".join(done.stdout.splitlines()[-_ERROR_LINES:])
+        raise ToolchainError(f"{Path(command[0]).name} failed with status {done.returncode}:\n{ending}")
+    return done.stdout
+
+
+def _figure(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if found is None:
+        raise ToolchainError(f"this version of Triton's tools reports no figure that matches {pattern!r}")
+    return int(found[1])
