@@ -90,6 +90,10 @@ class Capture:
         return writer.build("assemble")(*roots, *outputs)
 
     @property
+    def tracer(self) -> Tracer:
+        return self._tracer
+
+    @property
     def effects(self) -> list[tuple[Callable[..., Any], tuple, dict[str, Any]]]:
         """The pending writes to Python objects, in order, on traced values."""
         return self._tracer.outside.effects
@@ -139,7 +143,8 @@ class Capture:
         rebuilder.check_dropped_generators()
         self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
         if recorder.operations:
-            written = [item.tensor for item in self.inputs if item.tensor and _memory(item) in recorder.written]
+            storages = set(recorder.written)
+            written = [item.tensor for item in self.inputs if item.tensor and _memory(item) in storages]
             self.outputs = list(rebuilder.outputs)
             recorder.finish(rebuilder.outputs)
             tracer.inputs.guard_memory(
