@@ -3,6 +3,7 @@
 from compiler.driver import logs as _logs
 from compiler.driver.interface import compile, mark_dynamic, report, reset
 from compiler.driver.logs import set_logs
+from compiler.driver.session import session
 from compiler.records.errors import CompilerError, CompilerWarning, GraphBreakError, OptionError, ReportError
 from compiler.records.report import Report, load_report, merge_reports
 from compiler.tracer.markers import disable, graph_break
@@ -22,6 +23,7 @@ __all__ = [
     "merge_reports",
     "report",
     "reset",
+    "session",
     "set_logs",
 ]
 

@@ -1,6 +1,6 @@
 """Times kernels on memory of their own, so that no user tensor and no random state is touched."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from compiler.driver.built import Built
 from compiler.loops.expr import Real
 from compiler.loops.index import hint
 from compiler.runtime.host import float_bits
-from compiler.schedule.kernel import Buffer, Kernel
+from compiler.schedule.kernel import Buffer, Step
 from compiler.toolchain.timing import measure
 
 BUDGET_SECONDS = 0.01
 
 
-def time_kernels(built: Built, kernels: list[Kernel]) -> dict[Kernel, float]:
+def time_kernels(built: Built, kernels: Sequence[Step]) -> dict[Any, float]:
     """Seconds for one launch of each. Launches of one function at the same sizes are timed once."""
     times: dict[tuple, float] = {}
     seconds = {}

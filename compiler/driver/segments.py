@@ -12,8 +12,10 @@ from typing import Any
 
 from torch import fx
 
+from compiler.bridge.tracing_modes import Modes
 from compiler.bytecode.frames import Frame
 from compiler.driver import logs
+from compiler.driver.foresight import foresee_routines
 from compiler.driver.journal import Journal
 from compiler.driver.pipeline import compile_graph
 from compiler.driver.signatures import Signature, signature_of
@@ -60,6 +62,7 @@ class Entry:
     graph: int | None = None
     captured: fx.GraphModule | None = None
     run: Callable[..., Sequence[Any]] | None = None
+    modes: Modes | None = None  # in force when `run` is called
 
     def guard_function(self) -> Callable[..., Any]:
         """A function of the same roots that only checks: it gives True or Miss."""
@@ -90,6 +93,7 @@ class Segments:
         self.options = options
         self.journal = journal
         self.places: list[Place] = []
+        self.listeners: list[Callable[[Entry], None]] = []  # each sees a new entry before it first runs
         self._after_break: dict[tuple, Place] = {}
         self._module_paths: dict[int, str] = {}
         self._warned: set[str] = set()
@@ -127,7 +131,10 @@ class Segments:
                 return False
             started = time.perf_counter()
             try:
-                place.entries.append(self._compile(place, start))
+                entry = self._compile(place, start)
+                for listener in self.listeners:
+                    listener(entry)
+                place.entries.append(entry)
             except (CompilerError, MemoryError, Warning):
                 raise
             except _BackendError as failure:
@@ -141,6 +148,7 @@ class Segments:
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, module_paths=self._module_paths)
+        settings.observe_op = foresee_routines(self.options)
         with capture(start, settings) as traced:
             stop = traced.stop
             if stop is not None and self.options.fullgraph and stop.kind not in MAY_BE_EAGERS_ERROR:
@@ -163,7 +171,19 @@ class Segments:
             place.profile.commit()
             fixed = None if traced.is_symbolic or stop else signature
             parameters = FROM_CALL if is_call else FROM_BREAK
-            return Entry(function, compilation, traced.guards, parameters, fixed, stop, row, graph, traced.graph, run)
+            return Entry(
+                function,
+                compilation,
+                traced.guards,
+                parameters,
+                fixed,
+                stop,
+                row,
+                graph,
+                traced.graph,
+                run,
+                traced.modes,
+            )
 
     def _compile_graph(self, traced: Capture, place: Place, compilation: int) -> tuple[int | None, Any]:
         captured, history = traced.graph, self.journal.history
