@@ -1,0 +1,1 @@
+"""Speed, compile time and memory, each as a ratio to a peer in the same run."""

@@ -1,0 +1,80 @@
+"""A workload, ready to run under any compiler and to be checked against eager."""
+
+import copy
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.workloads import INFERENCE, KERNELS, TRAINING
+from tests.agreement import assert_agrees
+
+WORKLOADS = KERNELS | INFERENCE | TRAINING
+
+
+@dataclass
+class Case:
+    name: str
+    function: Callable
+    args: tuple
+
+    @classmethod
+    def build(cls, name: str, device: str = "cpu") -> "Case":
+        torch.manual_seed(0)
+        function, args = WORKLOADS[name]()
+        case = cls(name, function, tuple(arg.to(device) for arg in args))
+        for module in case.modules:
+            module.to(device)
+        return case
+
+    @property
+    def trains(self) -> bool:
+        return self.name in TRAINING
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        held = [cell.cell_contents for cell in getattr(self.function, "__closure__", None) or ()]
+        return [each for each in (self.function, *held) if isinstance(each, nn.Module)]
+
+    def step(self, function: Callable) -> Callable[[], Any]:
+        """What is timed: one call; in training, with its backward."""
+        parameters = [parameter for module in self.modules for parameter in module.parameters()]
+
+        def train() -> Any:
+            for parameter in parameters:
+                parameter.grad = None
+            loss = function(*self.args)
+            loss.backward()
+            return loss.detach()
+
+        return train if self.trains else lambda: function(*self.args)
+
+    def check(self, function: Callable) -> None:
+        """Raise unless `function` agrees with eager. Dropout draws differently, so such a loss need only be near."""
+        got, want = (each(*(arg.clone() for arg in self.args)) for each in (function, self.function))
+        dropouts = (each for module in self.modules for each in module.modules() if isinstance(each, nn.Dropout))
+        if self.trains and any(dropout.p for dropout in dropouts):
+            torch.testing.assert_close(got, want, rtol=0.02, atol=0)
+        else:
+            assert_agrees(got, want, self._in_float64)
+
+    def _in_float64(self) -> Any:
+        function = self.function
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function).double()
+        elif self.modules:
+            held = (cell.cell_contents for cell in function.__closure__)
+            cells = (
+                types.CellType(copy.deepcopy(each).double() if isinstance(each, nn.Module) else each) for each in held
+            )
+            function = types.FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
+        return function(*(arg.double() if arg.is_floating_point() else arg.clone() for arg in self.args))
+
+    @contextmanager
+    def mode(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self.trains):
+            yield

@@ -1,0 +1,87 @@
+"""`python -m benchmarks.run [SECTION ...] [--only NAME ...]`: the tables of docs/performance.md."""
+
+import argparse
+import platform
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import fresh_process, overhead, peers, scaling, speed
+from benchmarks.cases import WORKLOADS, Case
+from benchmarks.tables import Table
+from benchmarks.workloads import INFERENCE, KERNELS, TRAINING
+
+FAMILIES = {"kernels": KERNELS, "inference": INFERENCE, "training": TRAINING}
+SECTIONS = (*FAMILIES, "warm", "frozen", "dynamic", "overhead", "scaling")
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = _parse(argv)
+    tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    with tempfile.TemporaryDirectory(prefix="compile-explorer-bench-") as scratch:
+        for table, row in _measure(arguments, arguments.caches or Path(scratch)):
+            print(f"{table}: {row['model']}", file=sys.stderr, flush=True)
+            tables[table].append(row)
+    print(f"torch {torch.__version__}, {_processor(arguments.device)}, {torch.get_num_threads()} threads\n")
+    for name, rows in tables.items():
+        print(Table(name, rows).markdown())
+        if arguments.csv:
+            Table(name, rows).write_csv(arguments.csv)
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default all")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least time for each comparison")
+    parser.add_argument("--caches", type=Path, help="keep the disk caches here; first calls are then cold only once")
+    parser.add_argument("--csv", type=Path, metavar="FOLDER", help="also write each table there")
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    if arguments.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.exit(0, "skipped: there is no CUDA device\n")
+    arguments.sections = arguments.sections or SECTIONS
+    return arguments
+
+
+def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    sections, device, seconds = arguments.sections, arguments.device, arguments.seconds
+    peers.use_caches(caches / "warm-up")
+    peers.warm_up(device)
+    for family, workloads in FAMILIES.items():
+        for name in (name for name in workloads if name in arguments.only):
+            case = Case.build(name, device)
+            peers.use_caches(caches / name)
+            with case.mode():
+                if family in sections:
+                    yield from zip((family, f"{family} first call"), speed.against_inductor(case, seconds))
+                if family in sections and "warm" in sections:
+                    yield from zip(("first call with warm caches", "peak memory"), fresh_process.measure(name, device))
+                if "frozen" in sections and name in INFERENCE:
+                    peers.use_caches(caches / name)
+                    yield "frozen inference", speed.frozen(case, seconds)
+                if "dynamic" in sections and not case.trains:
+                    yield "dynamic shapes", speed.dynamic(case, seconds)
+                if "overhead" in sections and name in INFERENCE:
+                    yield "guards", overhead.guards(case, seconds)
+    if "overhead" in sections:
+        yield "a tiny call", overhead.tiny_call(device, seconds)
+    if "scaling" in sections:
+        yield from (("scaling", row) for row in scaling.rows())
+
+
+def _processor(device: str) -> str:
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+
+
+if __name__ == "__main__":
+    main()
