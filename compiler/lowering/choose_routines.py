@@ -139,7 +139,7 @@ def _convolution(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> Non
     if not window or not function:
         return
     value = node.meta["val"]
-    arguments = window | _convolution_operands(function, given["input"], given["weight"])
+    arguments = _convolution_operands(function, window, given["input"], given["weight"])
     if given["transposed"]:
         arguments |= {"transposed": True, "size": list(value.shape[2:])}
     if given["bias"] is not None:
@@ -159,7 +159,7 @@ def _convolution_backward(plan: RoutinePlan, node: fx.Node, given: dict[str, Any
     ):
         return
     shape, order = image.meta["val"].shape, _channels_last(image.meta["val"].dim())
-    of_input = window | _convolution_operands(function, gradient, filters)
+    of_input = _convolution_operands(function, window, gradient, filters)
     if not transposed:
         of_input |= {"transposed": True, "size": list(shape[2:])}
     wide, narrow = (gradient, image) if transposed else (image, gradient)
@@ -184,8 +184,7 @@ def _window(given: dict[str, Any]) -> dict[str, Any] | None:
 
 def _convolution_function(filters: torch.Tensor, window: dict[str, Any], transposed: bool) -> str | None:
     steps = list(zip(window["stride"], window["dilation"]))
-    if window["groups"] > 1 and tuple(filters.shape[:2]) == (window["groups"], 1):
-        function = "wide_depthwise" if filters.shape[-1] in (5, 7) else "depthwise"
+    if function := depthwise_function(filters, window["groups"]):
         return None if transposed and max(window["stride"]) > 1 else function
     if len(steps) == 2 and min(window["dilation"]) > WIDEST_DILATION:
         return None
@@ -193,18 +192,27 @@ def _convolution_function(filters: torch.Tensor, window: dict[str, Any], transpo
         return None
     if transposed and any(stride > 1 and dilation > 1 for stride, dilation in steps):
         return None
-    channels = min(filters.shape[0] // window["groups"], filters.shape[1])
-    is_small_square = tuple(filters.shape[2:]) == (3, 3) and steps == [(1, 1), (1, 1)]
-    return "winograd" if is_small_square and channels >= FEWEST_WINOGRAD_CHANNELS else "convolution"
+    return "convolution"
+
+
+def depthwise_function(filters: torch.Tensor, groups: int) -> str | None:
+    if groups == 1 or tuple(filters.shape[:2]) != (groups, 1):
+        return None
+    return "wide_depthwise" if filters.shape[-1] in (5, 7) else "depthwise"
 
 
 def _group_width(filters: torch.Tensor, window: dict[str, Any], transposed: bool) -> int:
     return filters.shape[1] if transposed else filters.shape[0] // window["groups"]
 
 
-def _convolution_operands(function: str, image: fx.Node, filters: fx.Node) -> dict[str, Any]:
-    order = _channels_last(image.meta["val"].dim())
-    return {"image": Use(image, "any" if function == "convolution" else "exact", order), "filters": Use(filters, "any")}
+def _convolution_operands(function: str, window: dict[str, Any], image: fx.Node, filters: fx.Node) -> dict[str, Any]:
+    """The direct convolution reads any layout. The depthwise one and Winograd's need contiguous channels."""
+    outputs, inputs, *taps = filters.meta["val"].shape
+    is_small_square = taps == [3, 3] and window["stride"] == window["dilation"] == [1, 1]
+    suits_winograd = is_small_square and min(outputs, inputs) >= FEWEST_WINOGRAD_CHANNELS
+    order = _channels_last(len(taps) + 2)
+    use = Use(image, "any" if function == "convolution" and not suits_winograd else "exact", order)
+    return window | {"image": use, "filters": Use(filters, "any")}
 
 
 def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:

@@ -115,7 +115,6 @@ _DESCRIPTIONS = {
     "matmul": "a float32 matrix product",
     "thin_matmul": "a float32 matrix product with few rows or columns",
     "convolution": "a float32 convolution",
-    "winograd": "a float32 3x3 convolution",
     "depthwise": "a float32 depthwise convolution",
     "wide_depthwise": "a float32 depthwise convolution",
     "filter_gradient": "the gradient of a float32 convolution's filters",

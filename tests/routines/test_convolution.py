@@ -43,7 +43,7 @@ def test_any_window_and_layout(rng, checked):
         filters_of(rng, groups * outputs, inputs, *taps),
         torch.randn(groups * outputs),
     )
-    assert result.routines in (["convolution"], ["winograd"])
+    assert result.routines == ["convolution"]
 
 
 def test_transposed(rng, checked):
@@ -57,7 +57,7 @@ def test_transposed(rng, checked):
         filters_of(rng, groups * inputs, outputs, *taps) / 4,
         torch.randn(groups * outputs),
     )
-    assert result.routines in (["convolution"], ["winograd"])
+    assert result.routines == ["convolution"]
 
 
 def test_winograd(rng, checked):
@@ -68,7 +68,7 @@ def test_winograd(rng, checked):
         result = checked(lambda x, w: F.conv2d(x, w, padding=padding, groups=groups), laid_out(rng, image), filters)
     else:  # a constant, which is packed beforehand
         result = checked(lambda x: F.conv2d(x, filters.to(x.dtype), padding=padding, groups=groups), image)
-    assert result.routines == ["winograd"]
+    assert result.routines == ["convolution"]
 
 
 def test_depthwise(rng, checked):
@@ -105,7 +105,7 @@ def test_gradients(rng, checked):
         image,
         filters,
     )
-    assert result.routines[0] in ("convolution", "winograd") and result.routines[1:] == ["filter_gradient"]
+    assert result.routines == ["convolution", "filter_gradient"]
 
 
 @pytest.mark.parametrize(("channels", "side", "taps"), [(64, 14, 3), (256, 4, 3), (256, 2, 3), (3, 32, 7), (600, 7, 1)])
@@ -118,14 +118,14 @@ def test_large_values_are_as_accurate_as_eagers(checked, channels, side, taps):
 def test_winograd_does_not_turn_an_infinity_into_nan(checked, value):
     image, filters = torch.randn(2, 16, 10, 10), torch.rand(16, 16, 3, 3) / 9
     image[1, 2, 4, 5:7] = value
-    assert checked(lambda x, w: F.conv2d(x, w, padding=1), image, filters).routines == ["winograd"]
+    assert checked(lambda x, w: F.conv2d(x, w, padding=1), image, filters).routines == ["convolution"]
 
 
 @pytest.mark.parametrize("channels", [16, 32, 64])
 def test_sparse_large_image_is_as_accurate_as_eagers(checked, channels):
     image = 100 * torch.randn(2, channels, 16, 16) * (torch.rand(2, channels, 16, 16) < 0.02)
     filters = torch.randn(32, channels, 3, 3)
-    assert checked(lambda x, w: F.conv2d(x, w, padding=1), image, filters).routines == ["winograd"]
+    assert checked(lambda x, w: F.conv2d(x, w, padding=1), image, filters).routines == ["convolution"]
 
 
 @pytest.mark.parametrize(("groups", "taps"), [(1, 1), (1, 3), (24, 3)])

@@ -1,4 +1,4 @@
-"""Which library holds each routine, and its build, which starts in the background as soon as the need is known."""
+"""The build of each routine: a library of its own, started in the background as soon as the need is known."""
 
 import functools
 import os
@@ -11,24 +11,17 @@ from compiler.toolchain import cache
 from compiler.toolchain.cpp import Build, CppCompiler, require_compiler, start_build
 from compiler.toolchain.isa import Isa
 
-_INCLUDED_IN = {"convolution": "winograd", "depthwise": "wide_depthwise"}
-
 
 def routines_are_used(isa: Isa) -> bool:
     """Without fused multiply-adds, and against Apple's matrix unit, torch's own libraries are faster."""
     return isa.name != "generic" and sys.platform != "darwin" and os.environ.get("COMPILER_ROUTINES") != "0"
 
 
-def library_of(function: str, functions: Collection[str]) -> str:
-    """The routine whose source serves `function`, among `functions`."""
-    return _INCLUDED_IN[function] if _INCLUDED_IN.get(function) in functions else function
-
-
 def start_routines(functions: Collection[str], isa: Isa) -> dict[str, Build]:
     """The build for each function. Asking again gives the builds that are already under way."""
-    return {each: _build(library_of(each, functions), isa, require_compiler(), cache.root()) for each in functions}
+    return {each: _build(each, isa, require_compiler(), cache.root()) for each in functions}
 
 
 @functools.cache
-def _build(library: str, isa: Isa, compiler: CppCompiler, cache_folder: Path) -> Build:
-    return start_build(routine_source(library), isa)
+def _build(function: str, isa: Isa, compiler: CppCompiler, cache_folder: Path) -> Build:
+    return start_build(routine_source(function), isa)

@@ -9,7 +9,7 @@ from compiler.loops.program import Array, Constant, Operand
 from compiler.schedule.kernel import Buffer, Call, Region
 from compiler.toolchain.isa import Isa
 
-_WEIGHTS = {"matmul": "right", "convolution": "filters", "winograd": "filters"}
+_WEIGHTS = {"matmul": "right", "convolution": "filters"}
 
 
 class Prepacker:

@@ -1,5 +1,5 @@
-// Any depthwise convolution, and fastest with filters three, five or seven wide. It takes twice as long to build.
-// Needs: depthwise.h
+// Any depthwise convolution, and fastest with filters five or seven wide.
+// Needs: channelwise.h
 
 extern "C" int ce_wide_depthwise(const ce::ConvolutionArguments* of) {
   using ce::Channelwise;
@@ -7,5 +7,5 @@ extern "C" int ce_wide_depthwise(const ce::ConvolutionArguments* of) {
   if (taps == 5 && stride == 1) return Channelwise::convolve(*of, &Channelwise::slide<5, 1>);
   if (taps == 5 && stride == 2) return Channelwise::convolve(*of, &Channelwise::slide<5, 2>);
   if (taps == 7 && stride == 1) return Channelwise::convolve(*of, &Channelwise::slide<7, 1>);
-  return ce_depthwise(of);
+  return Channelwise::convolve(*of, nullptr);
 }

@@ -3,7 +3,7 @@
 // Its sums are nine times shorter than the direct ones, which makes up for the rounding in its transforms. Larger
 // squares would be faster still, but their error is several times eager's. In the two cases where it would not agree
 // with eager, which `Evidence` detects, the convolution is computed again directly.
-// Needs: convolution.h
+// Needs: direct.h
 
 namespace ce {
 
@@ -187,7 +187,7 @@ constexpr long fewest_squares = 12, fewest_winograd_channels = 16;
 // In a smaller image most terms of a direct sum are padding, so that its error is well below Winograd's.
 constexpr long narrowest_image = 4;
 
-CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
+CE_OUT_OF_LINE Status convolve_by_winograd_or_directly(const FilterProduct& product) {
   const ConvolutionArguments& of = product.of;
   const auto fits = [](const Axis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
   Winograd winograd{product};
@@ -205,7 +205,3 @@ CE_OUT_OF_LINE Status convolve_by_winograd(const FilterProduct& product) {
 }
 
 }  // namespace ce
-
-extern "C" int ce_winograd(const ce::ConvolutionArguments* of) {
-  return ce::run_convolution(*of, ce::convolve_by_winograd);
-}
