@@ -69,3 +69,7 @@ routines: $(READY)  ## matmul, convolution and attention against eager, on thous
 .PHONY: neon
 neon: $(READY)  ## the vector math and the routines on emulated Arm (needs g++-aarch64-linux-gnu and qemu-user)
 	$(BIN)/python tests/sweeps/neon_check.py
+
+.PHONY: opinfo
+opinfo: $(READY)  ## PyTorch's table of operators against eager, values and gradients; ARGS="--samples 3" for a slice
+	$(BIN)/python -m tests.sweeps.opinfo $(ARGS)

@@ -123,7 +123,7 @@ class Array:
         if 0 in self.shape:
             return ops.const(0, self.dtype)
         coords = tuple([0 if size == 1 else coord for coord, size in zip(coords, self.shape, strict=True)])
-        if isinstance(self.definition, Map) and (self.is_view or self.definition.body.op == "const"):
+        if isinstance(self.definition, Map) and (self.is_view or self.definition.body.op in ("const", "index")):
             return Rewriter(dict(zip(self.definition.axes, coords)), mask=mask).value(self.definition.body)
         return ops.read(self, coords, mask)
 

@@ -9,8 +9,7 @@ from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
 from compiler.loops.index import Size, product, unflatten
-from compiler.loops.program import Array, Map
-from compiler.loops.rewrite import Rewriter
+from compiler.loops.program import Array
 from compiler.lowering.dtypes import position_dtype, scalar
 from compiler.lowering.op import Op, broadcast, replaced, wrap_dim
 from compiler.lowering.registry import Declined, lowers
@@ -26,14 +25,14 @@ def checked_positions(op: Op, index: Array, size: Size, negative_wraps: bool = F
     lowest = -size if negative_wraps else 0
 
     def in_range(at: Coords) -> Expr:
-        value = _position_value(index, at)
+        value = index[at]
         if value.op in ("index", "const"):
             return ops.within(value.detail, lowest, size)
         value = value.to(torch.int64 if position_dtype(size) == torch.int64 else value.dtype)
         return (value >= scalar(lowest, value.dtype)) & (value < scalar(size, value.dtype))
 
     def position(at: Coords) -> Size:
-        value = _position_value(index, at[len(at) - len(index.shape) :])
+        value = broadcast(index, at, index.dtype)
         never_negative = value.op in ("index", "const") and ops.holds(value.detail) is ops.TRUE
         if negative_wraps and not never_negative:
             value = ops.where(value < 0, value + scalar(size, value.dtype), value)
@@ -41,17 +40,6 @@ def checked_positions(op: Op, index: Array, size: Size, negative_wraps: bool = F
 
     op.require(index.shape, in_range, f"an index of {op.origin.op} is out of range")
     return position
-
-
-def _position_value(index: Array, at: Coords) -> Expr:
-    """An element of `index`. One that comes from `arange` is seen as the index arithmetic that it is."""
-
-    def through_ranges(source: Array, coords: Coords, mask: Expr) -> Expr:
-        if isinstance(source.definition, Map) and source.definition.body.op == "index":
-            return Rewriter(dict(zip(source.definition.axes, coords))).value(source.definition.body)
-        return ops.read(source, coords, mask)
-
-    return Rewriter({}, through_ranges).value(index[at])
 
 
 def at_least_1d(op: Op, x: Array) -> Array:

@@ -17,10 +17,14 @@ LONGEST_SORTED_ROW = 32
 # `isin` compares each element with each candidate. With more than this, ATen's sorting wins.
 MOST_CANDIDATES = 64
 
+UNSTABLE_TIES = "it is not stable, and only ATen's own kernel orders ties as eager does"
 
-@lowers("sort")
-def sort(op: Op, x: Array, dim: int = -1, descending: bool = False) -> tuple[Array, Array | None]:
+
+@lowers("sort.stable")
+def sort(op: Op, x: Array, stable: bool | None, dim: int = -1, descending: bool = False) -> tuple[Array, Array | None]:
     """An element's rank is the number of elements that precede it. Ties keep their order, and NaN is the largest."""
+    if not stable:
+        raise Declined(UNSTABLE_TIES)
     if not x.shape:
         return x, None
     dim = wrap_dim(dim, x)
@@ -46,14 +50,9 @@ def sort(op: Op, x: Array, dim: int = -1, descending: bool = False) -> tuple[Arr
     return op.map(x.shape, lambda at: x[replaced(at, dim, ops.indirect(order[at], length))]), order
 
 
-@lowers("sort.stable")
-def sort_stably(op: Op, x: Array, stable: Any, dim: int = -1, descending: bool = False) -> tuple[Array, Array | None]:
-    return sort(op, x, dim, descending)
-
-
-@lowers("topk")
-def top_k(op: Op, *arguments: Any) -> None:
-    raise Declined("only ATen's own kernel breaks ties as eager does")
+@lowers("sort", "topk")
+def sort_unstably(op: Op, *arguments: Any) -> None:
+    raise Declined(UNSTABLE_TIES)
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")

@@ -1,0 +1,172 @@
+"""One operator of PyTorch's table `op_db`, compiled and compared with eager: values, strides, writes and gradients."""
+
+import functools
+import random
+import warnings
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as table
+from torch.utils._pytree import tree_leaves, tree_map
+
+import compiler
+from tests.agreement import assert_agrees
+
+# Samples share a graph, and so a run of the C++ compiler.
+SAMPLES_PER_GRAPH = 12
+
+
+@dataclass
+class Outcome:
+    samples: int = 0
+    fault: str = ""  # how it differed from eager
+    split: str = ""  # why it was not one compiled graph
+    library_calls: set = field(default_factory=set)
+    computes: bool = False  # it is no view, and a generated kernel ran
+
+    @property
+    def is_generated(self):
+        return self.computes and not (self.fault or self.split or self.library_calls)
+
+
+@functools.cache
+def operators(dtype):
+    """The table's entries that take `dtype` on the CPU, by name."""
+    return {entry.full_name: entry for entry in table.op_db if dtype in entry.supported_dtypes("cpu")}
+
+
+def has_gradients(entry, dtype):
+    return dtype.is_floating_point and entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+
+
+def samples_of(entry, dtype):
+    """New tensors with the same values each time, since some operators write to their arguments."""
+    torch.manual_seed(0)
+    random.seed(0)
+    return list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients(entry, dtype)))
+
+
+def arguments_of(sample):
+    return sample.input, sample.args, sample.kwargs
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def gradients(results, arguments):
+    """Gradients of a fixed, uneven weighting of the results."""
+    outputs = [tensor for tensor in tensors_in(results) if tensor.requires_grad and tensor.layout == torch.strided]
+    inputs = [tensor for tensor in tensors_in(arguments) if tensor.requires_grad]
+    if not outputs or not inputs:
+        return []
+    weights = [(torch.arange(out.numel()) * 5 % 7 / 4 - 0.5).view(out.shape).to(out.dtype) for out in outputs]
+    return torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)
+
+
+def observed(function, samples, prepare=lambda arguments: arguments):
+    """All that running `function` on a batch shows: results, gradients, and the arguments afterwards."""
+    batch = [prepare(arguments_of(sample)) for sample in samples]
+    results = function(batch)
+    # The table says which part of a result has a well-defined gradient, such as the magnitude of an eigenvector.
+    stable = [sample.output_process_fn_grad(result) for sample, result in zip(samples, results)]
+    return {"results": results, "gradients": gradients(stable, batch), "arguments": tensors_in(batch)}
+
+
+def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False):
+    entry, outcome = operators(dtype)[name], Outcome()
+    operator = entry.op
+
+    def apply_to_all(batch):
+        return [operator(first, *rest, **named) for first, rest, named in batch]
+
+    # The table wraps random operators to reseed torch, which is no part of the operator.
+    unseeded = mock.patch.object(table, "wrapper_set_seed", _call)
+    with warnings.catch_warnings(action="ignore"), unseeded:
+        trial, eager, ours, wide = (samples_of(entry, dtype) for _ in range(4))
+        numbers = random.Random(seed).sample(range(len(trial)), len(trial))[:most_samples]
+        numbers = [number for number in numbers if _eager_accepts(apply_to_all, trial[number])]
+        for start in range(0, len(numbers), SAMPLES_PER_GRAPH):
+            chosen = numbers[start : start + SAMPLES_PER_GRAPH]
+            outcome.samples += len(chosen)
+            fast = compiler.compile(apply_to_all, dynamic=dynamic)
+            try:
+                views = _compare(name, apply_to_all, fast, *([each[k] for k in chosen] for each in (eager, ours, wide)))
+            except Exception as error:
+                notes = " ".join(getattr(error, "__notes__", ()))
+                outcome.fault = f"{notes} {type(error).__name__}: {' '.join(str(error).split())[:300]}".strip()
+                break
+            _note_report(outcome, compiler.report(fast), views)
+    compiler.reset()
+    return outcome
+
+
+def _call(operator, *args, **kwargs):
+    return operator(*args, **kwargs)
+
+
+def _eager_accepts(function, sample):
+    try:
+        observed(function, [sample])
+    except Exception:
+        return False
+    return True
+
+
+def _compare(name, function, fast, for_eager, for_ours, for_float64):
+    """Raise at the first difference. Return whether the results are only views of the arguments."""
+    state = torch.get_rng_state()
+    want = observed(function, for_eager)
+    has_no_fixed_values = "empty" in name or "resize" in name or not torch.equal(state, torch.get_rng_state())
+    got = observed(fast, for_ours)
+    exact = functools.cache(lambda: observed(function, for_float64, functools.partial(tree_map, _in_float64)))
+    for part in want:
+        try:
+            assert _layouts(got[part], part) == _layouts(want[part], part), _first_difference(got, want, part)
+            if not has_no_fixed_values:
+                assert_agrees(_dense(got[part]), _dense(want[part]), lambda part=part: _dense(exact()[part]))
+        except AssertionError as error:
+            error.add_note(f"in the {part}:")
+            raise
+    memories = {_memory(tensor) for tensor in want["arguments"]}
+    return all(_memory(tensor) in memories for tensor in tensors_in(want["results"]))
+
+
+def _layouts(tree, part):
+    """Shapes, dtypes and, for results, the strides that matter. Autograd promises gradients no strides."""
+
+    def strides(tensor):
+        if part != "results" or tensor.layout != torch.strided or tensor.numel() == 0:
+            return None
+        return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+    return [(list(tensor.shape), tensor.dtype, strides(tensor), tensor.requires_grad) for tensor in tensors_in(tree)]
+
+
+def _first_difference(got, want, part):
+    pairs = zip(_layouts(got[part], part), _layouts(want[part], part))
+    return next((f"{ours} is not {eager}" for ours, eager in pairs if ours != eager), "the numbers of tensors differ")
+
+
+def _dense(tree):
+    return [leaf.detach().to_dense() if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(tree)]
+
+
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _in_float64(value):
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+def _note_report(outcome, report, only_views):
+    forward = [row for row in report.table("graphs") if row["phase"] == "forward"]
+    reasons = [row["reason"] for name in ("breaks", "uncompiled") for row in report.table(name)]
+    if reasons or len(forward) > 1:
+        outcome.split = outcome.split or (reasons[0][:200] if reasons else f"{len(forward)} graphs")
+    outcome.library_calls |= {row["op"] for row in report.table("library_calls")}
+    outcome.computes |= not only_views and bool(report.table("kernels"))
