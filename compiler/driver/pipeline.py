@@ -1,21 +1,137 @@
-"""From a captured graph to a callable with the same effects."""
+"""The pipeline: from a captured graph to a callable with the same effects.
 
-from collections.abc import Callable, Sequence
+The callable writes inputs, moves version counters and makes autograd history as the captured graph would. If
+it raises, no input has been written. Its `draws_random` says whether it may have advanced torch's generator.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from compiler.bridge.dispatcher import autocast_is_on, without_modes
+from compiler.driver.backend import compile_aten
+from compiler.graph.extract import ancestors
+from compiler.graph.footprint import footprint
+from compiler.graph.functional import Functional, functionalise
+from compiler.graph.joint import Joint, Request
+from compiler.graph.rows import node_rows
+from compiler.graph.unsupported import Unsupported
+from compiler.lowering import has_lowering
 from compiler.records.history import GraphLog
+from compiler.records.location import location_cells
 from compiler.records.options import Options
+from compiler.runtime.autograd_nodes import DifferentiableGraph
+from compiler.runtime.backward import CompiledBackward, CompiledBackwards, EagerBackward
+from compiler.runtime.boundary import Run, with_boundary, without_grad_or_autocast
+from compiler.runtime.rollback import with_rollback
 
 
 def compile_graph(
     captured: fx.GraphModule, fake_inputs: Sequence[Any], real_inputs: Sequence[Any], options: Options, log: GraphLog
-) -> Callable[..., Sequence[Any]]:
-    forward = options.backend(captured, list(real_inputs)) if callable(options.backend) else captured.forward
+) -> Run:
+    """Compile for the grad and autocast modes now in force. `real_inputs` is not kept."""
+    if callable(options.backend):
+        return _as_captured(options.backend(captured, list(real_inputs)), captured, fake_inputs)
+    if options.backend == "eager":
+        return _as_captured(captured.forward, captured, fake_inputs)
+    try:
+        with _timed(log, "functionalise"):
+            functional = functionalise(captured, fake_inputs, real_inputs, has_lowering)
+        with _timed(log, "differentiate"):
+            joint = functional.differentiate() if functional.is_differentiable else None
+    except Unsupported as reason:
+        return _as_captured(_counted(captured, str(reason), log), captured, fake_inputs)
+    with _timed(log, "extract"):
+        forward = functional.forward(joint)
+        _record_graphs(functional, joint, forward, log)
+    with _timed(log, "back end"):
+        program = compile_aten(forward, options, log)
+
+    sees_grad = torch.is_grad_enabled() and any(given.requires_grad for given in functional.trace.inputs)
+    run = without_grad_or_autocast(program.call, sees_grad, autocast_is_on())
+    if joint is not None:
+        run = _differentiable(run, captured, functional, joint, program.output_orders, options, log)
+    boundary = functional.boundary
+    misplaced = _counted(captured, "inputs lie in their storage differently than when the graph was compiled", log)
+    run = with_boundary(run, boundary, with_rollback(misplaced, boundary.written))
+    run.draws_random = boundary.seed_device is not None or functional.library_draws  # type: ignore[attr-defined]
+    return run
+
+
+def _differentiable(
+    forward: Run,
+    captured: fx.GraphModule,
+    functional: Functional,
+    joint: Joint,
+    orders: dict[int, tuple[int, ...]],
+    options: Options,
+    log: GraphLog,
+) -> Run:
+    def compile_backward(request: Request) -> CompiledBackward | None:
+        started = time.perf_counter()
+        try:
+            backward = joint.backward(request, orders)
+        except Unsupported as reason:
+            log.history.add("uncompiled", function=log.row["function"], reason=str(reason), calls=None, kind="backward")
+            return None
+        backward_log = log.backward()
+        backward_log.provide("nodes", lambda: node_rows(backward.module, "backward"))
+        with without_modes(), _timed(backward_log, "back end"):
+            program = compile_aten(backward.module, options, backward_log)
+        backward_log.row["seconds"] = time.perf_counter() - started
+        return CompiledBackward(program.run, backward.needs)
+
+    boundary, trace = functional.boundary, functional.trace
+    changed = sorted({*boundary.written, *(position for position, _ in boundary.reshapes)})
+    needed = ancestors(functional.planner.results[root.result].node for root in joint.roots)
+    steady = [given.position for given in trace.inputs if given.node in needed and given.position not in changed]
+    eager = EagerBackward(
+        captured, joint.roots, joint.input_positions, steady, changed, trace.input_count, functional.library_draws
+    )
+    compiled = CompiledBackwards(joint.roots, compile_backward)
+    result_count = len(functional.planner.results)
+    return DifferentiableGraph(
+        forward, result_count, joint.roots, joint.saved, joint.input_positions, boundary.symbols, compiled, eager
+    )
+
+
+def _as_captured(forward: Run, captured: fx.GraphModule, fake_inputs: Sequence[Any]) -> Run:
+    effects = footprint(captured, fake_inputs)
+    run = with_rollback(forward, effects.changed)
+    run.draws_random = effects.draws_random  # type: ignore[attr-defined]
+    return run
+
+
+def _counted(captured: fx.GraphModule, reason: str, log: GraphLog) -> Run:
+    """The captured graph on ATen, with a row in `uncompiled` from its first call on."""
+    rows = []
 
     def run(*inputs: Any) -> Sequence[Any]:
-        return forward(*inputs)
+        if not rows:
+            places = (node.meta.get("location") for node in captured.graph.nodes if node.op != "placeholder")
+            cells = {"function": log.row["function"], "reason": reason, "kind": "graph", "calls": 0}
+            rows.append(log.add("uncompiled", **cells, **location_cells(next(filter(None, places), None))))
+        rows[0]["calls"] += 1
+        return captured.forward(*inputs)
 
-    run.draws_random = True  # type: ignore[attr-defined]
     return run
+
+
+def _record_graphs(functional: Functional, joint: Joint | None, forward: fx.GraphModule, log: GraphLog) -> None:
+    if joint is None:
+        log.provide("nodes", lambda: node_rows(forward, "aten"))
+        return
+    log.provide("nodes", lambda: node_rows(functional.whole(joint), "aten"))
+    log.provide("nodes", lambda: node_rows(forward, "forward"))
+    log.provide("saved", lambda: (choice.row() for choice in joint.choices))
+
+
+@contextlib.contextmanager
+def _timed(log: GraphLog, name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    log.row.setdefault("pass_seconds", {})[name] = time.perf_counter() - started

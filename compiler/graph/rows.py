@@ -9,6 +9,8 @@ from torch import fx
 from compiler.records.location import location_cells
 from compiler.records.tables import Row
 
+LONGEST_ARGUMENTS = 80
+
 
 def node_rows(graph: fx.Graph | fx.GraphModule, stage: str) -> Iterator[Row]:
     """One row for each node, in program order. Reading a size here never adds a guard."""
@@ -23,6 +25,9 @@ def node_rows(graph: fx.Graph | fx.GraphModule, stage: str) -> Iterator[Row]:
             "dtype": dtype,
             "module": node.meta.get("module", ""),
             "origin": node.meta.get("origin"),
+            "parameter": bool(node.meta.get("parameter")),
+            "backward": bool(node.meta.get("backward")),
+            "arguments": _plain_arguments(node),
             **location_cells(node.meta.get("location")),
         }
 
@@ -44,3 +49,16 @@ def _shape_and_dtype(value: Any) -> tuple[list[int | str] | None, str | None]:
         return None, None
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
     return shape, str(value.dtype).removeprefix("torch.")
+
+
+def _plain_arguments(node: fx.Node) -> str:
+    """The arguments that are not nodes, as short text."""
+    if node.op == "output":
+        return ""
+    named = [("", value) for value in node.args] + [(f"{name}=", value) for name, value in node.kwargs.items()]
+    text = ", ".join(f"{name}{value}" for name, value in named if not _has_node(value))
+    return text if len(text) <= LONGEST_ARGUMENTS else text[: LONGEST_ARGUMENTS - 1] + "…"
+
+
+def _has_node(value: Any) -> bool:
+    return any(map(_has_node, value)) if isinstance(value, list | tuple) else isinstance(value, fx.Node)

@@ -1,0 +1,142 @@
+"""The dispatcher, as far as recording ATen ops needs it: modes, schemas, and fake tensors made directly."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+without_autocast = torch._C._DisableAutocast
+autocast_is_on = torch._C._is_any_autocast_enabled
+without_modes = _disable_current_modes
+without_fakes = unset_fake_temporarily
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode whose handler torch leaves as it is, where it would wrap it in a call that imports Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def name_of(op: OpOverload) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return op._opname
+
+
+def overload_of(op: OpOverload) -> str:
+    """`Tensor` for `aten.add_.Tensor`."""
+    return op._overloadname
+
+
+def overloads_named(namespace: str, name: str) -> list[OpOverload]:
+    """The overloads that the dispatcher has kernels for, which leaves out TorchScript's own."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs the op as a sequence of other ops."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), torch._C.DispatchKey.CPU)
+
+
+def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], symbolic: bool) -> Any:
+    """Eager's own sequence where sizes are static; torch's Python one, which keeps sizes symbolic, elsewhere."""
+    return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def library_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """torch's definition of an op in terms of others."""
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    return torch._decomp.decomposition_table.get(op)
+
+
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+    """The mode of the fake tensors among `values`, or a new one that knows their symbols."""
+    for value in values:
+        if isinstance(value, FakeTensor):
+            return value.fake_mode
+    symbolic = (value for value in values if isinstance(value, torch.SymInt | torch.SymFloat))
+    return FakeTensorMode(shape_env=next((value.node.shape_env for value in symbolic), None))
+
+
+def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain meta tensor with the geometry of `tensor`, from which `fake_from_twin` makes fakes."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        if isinstance(tensor, FakeTensor):
+            with torch._subclasses.fake_tensor.in_kernel_invocation_manager(tensor.fake_mode):
+                twin = torch.empty(0, dtype=tensor.dtype, device="meta")
+                twin.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        else:
+            twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    torch._C._set_conj(twin, tensor.is_conj())
+    torch._C._set_neg(twin, tensor.is_neg())
+    return twin
+
+
+def fake_from_twin(mode: FakeTensorMode, twin: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A new fake tensor with a version counter of its own: 10 µs, where a cached fake op takes 85."""
+    with torch._C._DisableTorchDispatch():
+        return FakeTensor(mode, twin.data, device)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for live tensors that share a storage."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
+    """Run on fakes, unseen by the user's hooks on saved tensors, and leave every mode as it was found."""
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
+    grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch._C._autograd._saved_tensors_hooks_set_tracing, was_tracing)
+        for kind, enabled, dtype in autocast:
+            stack.callback(torch.set_autocast_enabled, kind, enabled)
+            stack.callback(torch.set_autocast_dtype, kind, dtype)
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        # Autograd then differentiates a write through a view by the view's own ops, not by as_strided.
+        stack.enter_context(torch.autograd._force_original_view_tracking(True))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(mode)
+        if mode.shape_env is not None:
+            stack.enter_context(enable_python_dispatcher())
+        yield
+
+
+def graph_module(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> fx.GraphModule:
+    """A module that generates no Python until somebody reads its code."""
+    return _LazyGraphModule(constants, graph)
+
+
+def take_geometry(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Give a fake tensor the sizes, strides and offset of another, as an in-place view op would."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch._subclasses.fake_tensor.in_kernel_invocation_manager(source.fake_mode):  # type: ignore[attr-defined]
+            tensor.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())

@@ -1,0 +1,54 @@
+"""What the autograd engine knows about tensors and about the backward pass in progress."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+current_pass: Callable[[], int] = torch._C._current_graph_task_id
+pass_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+pass_reaches: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+
+def sequence_number(node: Any) -> int:
+    """Autograd numbers its nodes in the order that the forward pass makes them."""
+    return node._sequence_nr()
+
+
+def running_sequence_number() -> int | None:
+    """The number that the autograd node now running was given in the forward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def after_pass(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose history changes when `tensor` is written."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def hook_table(tensor: torch.Tensor) -> dict[int, Any]:
+    """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
+    tensor._backward_hooks = hooks = OrderedDict[int, Any]()
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return hooks
+
+
+def node_class(function: type[torch.autograd.Function]) -> type:
+    """The class of the `grad_fn` that `function.apply` makes."""
+    return function._backward_cls  # type: ignore[attr-defined]
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `vmap` or another transform has wrapped it, as `is_grads_batched` does to a gradient."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)

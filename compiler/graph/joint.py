@@ -1,0 +1,236 @@
+"""The joint graph of a forward pass and its backward pass, and the backward graphs cut from it.
+
+What is saved is settled once, with every differentiable result given a gradient. A backward graph is made
+only when a backward pass asks for it, for just the results that have a gradient then. It needs no more.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from compiler.bridge.dispatcher import without_autocast
+from compiler.bridge.engine import sequence_number
+from compiler.bridge.expressions import guard_count
+from compiler.graph.boundary import Planner, Result
+from compiler.graph.extract import ancestors, extract
+from compiler.graph.geometry import is_dense
+from compiler.graph.gradients import edge_key, nearest, vector_jacobian_product
+from compiler.graph.memory import Memory
+from compiler.graph.operators import HasLowering, aten, has_effect, is_view
+from compiler.graph.partition import Choice, Partitioner
+from compiler.graph.symbols import template
+from compiler.graph.trace import Trace
+from compiler.graph.unsupported import Unsupported
+
+
+@dataclass(frozen=True)
+class Root:
+    """A differentiable result. Roots are listed so that each comes after those that it is computed from."""
+
+    result: int
+    seen_as: tuple[str, int]
+    inputs: tuple[int, ...]  # the inputs, by position, that its gradient reaches without passing another root
+    roots: tuple[int, ...]  # the roots that it reaches so
+    upstream: frozenset[int]  # all the roots that it reaches
+    strides: Any  # from the symbols' values to the strides in which a backward graph takes its gradient
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A tensor that the autograd nodes keep."""
+
+    source: Literal["input", "result"]
+    index: int
+    holders: tuple[int, ...]  # the roots whose nodes keep it
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which backward graph: from these roots' gradients, to the inputs and to `stops`."""
+
+    defined: tuple[int, ...]
+    stops: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Takes the symbols, the saved tensors `needs`, and the gradients. Gives the inputs' gradients, then the stops'."""
+
+    module: fx.GraphModule
+    needs: list[int]
+
+
+class Joint:
+    def __init__(self, trace: Trace, planner: Planner, kept: Sequence[fx.Node], has_lowering: HasLowering) -> None:
+        self._trace = trace
+        self._builder = trace.builder
+        self._symbols = planner.boundary.symbols
+        self._inputs = [given for given in trace.inputs if given.requires_grad]
+        self._results = [result for result in planner.results if result.tensor is not None]
+        self._results.sort(key=lambda result: sequence_number(result.tensor.grad_fn))  # type: ignore[union-attr]
+        self._tangents: dict[int, fx.Node] = {}
+        self._recorded: dict[Request, tuple[list[fx.Node | None], list[fx.Node]]] = {}
+        self._read_by_eager: set[Memory] = set()
+        self.input_positions = [given.position for given in self._inputs]
+        self.forward_outputs = [result.node for result in planner.results]
+        self.saved: list[Saved] = []
+        self._saved_nodes: dict[fx.Node, int] = {}
+        with trace.resumed():
+            self.roots = self._find_roots(planner.results)
+            forward = ancestors([*self.forward_outputs, *kept, *(source for _, source in planner.writes)])
+            self.gradients, self.effects = self._record(Request(tuple(range(len(self.roots)))))
+            self.choices = self._partition(planner, forward, has_lowering)
+        self._numbers = [self._builder.placeholder(name, number) for name, number in self._symbols.numbers.items()]
+        self.tangents = list(self._tangents.values())
+
+    @property
+    def spare_positions(self) -> set[int]:
+        """The forward outputs that only the backward pass sees."""
+        return {saved.index for saved in self.saved if saved.source == "result"} - set(range(self._result_count))
+
+    def backward(self, request: Request, orders: dict[int, Any]) -> Backward:
+        """`orders` gives the dimension orders that the back end chose for the forward outputs."""
+        guards = guard_count(self._trace.fake_mode)
+        with self._trace.resumed():
+            gradients, effects = self._record(request)
+        if guard_count(self._trace.fake_mode) != guards:
+            raise Unsupported("this backward pass assumes more about the sizes than the forward pass checks")
+        tangents = [self._tangents[root] for root in request.defined]
+        used = ancestors([*filter(None, gradients), *effects], self._saved_nodes)
+        if any(node.op == "placeholder" and node not in self._saved_nodes and node not in tangents for node in used):
+            raise Unsupported("this backward pass needs a value that the forward pass did not save")
+        saved = [node for node in self._saved_nodes if node in used]
+        module = extract(self._builder, [*self._numbers, *saved, *tangents], gradients, effects, backward=True)
+        needs = [self._saved_nodes[node] for node in saved]
+        for placeholder, need in zip(module.graph.find_nodes(op="placeholder")[len(self._numbers) :], needs):
+            if self.saved[need].source == "result" and self.saved[need].index in orders:
+                placeholder.meta["order"] = orders[self.saved[need].index]
+        return Backward(module, needs)
+
+    def _find_roots(self, results: list[Result]) -> list[Root]:
+        self._result_count = len(results)
+        landmarks: dict[Hashable, tuple[str, int]] = {}
+        for tensor in self._trace.outputs:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.grad_fn is None:
+                landmarks[id(tensor)] = ("leaf", 0)
+        for given in self._inputs:
+            landmarks[id(given.tensor) if given.history is None else (given.history, 0)] = ("input", given.position)
+        landmarks |= {edge_key(result.tensor): ("root", index) for index, result in enumerate(self._results)}  # type: ignore[arg-type]
+        roots: list[Root] = []
+        for result in self._results:
+            assert result.tensor is not None
+            reached = nearest(result.tensor, landmarks)
+            if not reached or ("leaf", 0) in reached:
+                raise Unsupported("an output's gradient goes to a leaf that the graph itself makes")
+            inputs, direct = (
+                tuple(sorted(index for kind, index in reached if kind == wanted)) for wanted in ("input", "root")
+            )
+            upstream = frozenset(direct).union(*(roots[index].upstream for index in direct))
+            tangent = self._tangent_like(result.node.meta["val"])
+            self._tangents[len(roots)] = self._builder.placeholder(
+                "gradient", tangent, result.node.meta | {"backward": True}
+            )
+            position = next(index for index, other in enumerate(results) if other is result)
+            roots.append(Root(position, result.seen_as, inputs, direct, upstream, template(tuple(tangent.stride()))))
+        return roots
+
+    def _tangent_like(self, value: torch.Tensor) -> torch.Tensor:
+        """A gradient most often comes in the layout of its tensor."""
+        if is_dense(value):
+            return self._builder.blank(value).meta["val"]
+        return self._builder.infer(aten.clone.default, (value,), {"memory_format": torch.contiguous_format})
+
+    def _record(self, request: Request) -> tuple[list[fx.Node | None], list[fx.Node]]:
+        """Run autograd on the fakes. Returns the gradients' nodes, and the new nodes that have effects."""
+        if request in self._recorded:
+            return self._recorded[request]
+        trace, recorder, last = self._trace, self._trace.recorder, self._builder.last()
+        # A fresh draw in the backward pass is left to ATen: with the forward's seed, each pass would repeat it.
+        trace.in_backward, recorder.streams, recorder.on_read = True, None, self._read_by_eager.add
+        edges = [
+            given.tensor if given.history is None else torch.autograd.graph.GradientEdge(given.history, 0)
+            for given in self._inputs
+        ]
+        outputs, stops = ([self._results[root].tensor for root in roots] for roots in (request.defined, request.stops))
+        try:
+            with without_autocast():
+                with recorder:
+                    tangents = [recorder.fresh(self._tangents[root]) for root in request.defined]
+                    found = vector_jacobian_product(outputs, tangents, edges, stops)  # type: ignore[arg-type]
+                gradients = [None if gradient is None else self._packed(gradient) for gradient in found]
+        except RuntimeError as error:
+            raise Unsupported.because("the backward pass cannot be traced", error) from error
+        finally:
+            trace.in_backward = False
+        effects = [node for node in self._builder.nodes_after(last) if has_effect(node)]
+        self._recorded[request] = gradients, effects
+        return gradients, effects
+
+    def _packed(self, gradient: torch.Tensor) -> fx.Node:
+        node = self._trace.recorder.read(gradient)
+        if is_dense(node.meta["val"]) and not gradient.is_conj() and not gradient.is_neg():
+            return node
+        return self._builder.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def _partition(self, planner: Planner, forward: set[fx.Node], has_lowering: HasLowering) -> list[Choice]:
+        outputs = [*filter(None, self.gradients), *self.effects]
+        needed = ancestors(outputs)
+        in_order = [node for node in self._builder.graph.nodes if node in needed]
+        backward = {node for node in in_order if node.meta.get("backward")}
+        visible = self._visible(planner)
+        watched = {node for node, (_, _, memory) in visible.items() if memory in self._read_by_eager}
+        watched -= {given.node for given in self._trace.inputs if given.view.memory.written}
+        fragile = {node for node in visible if node not in watched and not node.meta.get("parameter")}
+        fragile |= {target for target, _ in planner.writes}
+        fragile -= {self._trace.placeholders[position] for position in planner.boundary.isolated}
+        partitioner = Partitioner(forward, backward, set(self.forward_outputs), fragile, has_lowering)
+        choices = partitioner.choose(in_order, outputs)
+        saved = [choice.node for choice in choices if not choice.recomputed]
+        needed_for = self._roots_that_need(in_order, backward, set(saved))
+        for node in saved:
+            self._saved_nodes[node] = len(self.saved)
+            self._save(self._builder.distinct_copy(node) if node in fragile else node, needed_for[node])
+        # Eager keeps these, so it raises an error if they are written before the backward pass. So must we.
+        read_for = self._roots_that_need(in_order, backward, {node for node in in_order if not is_view(node.target)})
+        for node in (
+            node for node in visible if node in watched and (node not in self._saved_nodes or node in fragile)
+        ):
+            self._save(node, read_for[node])
+        return choices
+
+    def _visible(self, planner: Planner) -> dict[fx.Node, tuple[str, int, Memory]]:
+        """The nodes whose tensors the caller holds, and so may write before the backward pass."""
+        visible = {given.node: ("input", given.position, given.view.memory) for given in self._trace.inputs}
+        return visible | {result.node: ("result", index, result.memory) for index, result in enumerate(planner.results)}
+
+    def _roots_that_need(
+        self, in_order: list[fx.Node], backward: set[fx.Node], stops: set[fx.Node]
+    ) -> dict[fx.Node, int]:
+        """For each forward node, a bit for each root whose gradient needs it, looking no further than `stops`."""
+        fed_by: defaultdict[fx.Node, int] = defaultdict(int, {node: 1 << root for root, node in self._tangents.items()})
+        for node in in_order:
+            for source in node.all_input_nodes:
+                fed_by[node] |= fed_by[source]
+        needed_for: defaultdict[fx.Node, int] = defaultdict(int)
+        for node in reversed(in_order):
+            if node in backward or node not in stops:
+                for source in node.all_input_nodes:
+                    needed_for[source] |= fed_by[node] or needed_for[node]
+        return needed_for
+
+    def _save(self, node: fx.Node, needed_for: int) -> None:
+        """A pass that runs a root's node runs those upstream of it too, so the furthest upstream can keep it."""
+        users = {root for root in range(len(self.roots)) if needed_for >> root & 1 or not needed_for}
+        holders = tuple(root for root in sorted(users) if not self.roots[root].upstream & users)
+        if node.op == "placeholder":
+            self.saved.append(Saved("input", self._trace.placeholders.index(node), holders))
+            return
+        if node not in self.forward_outputs[: self._result_count]:
+            self.forward_outputs.append(node)
+            self.saved.append(Saved("result", len(self.forward_outputs) - 1, holders))
+        else:
+            self.saved.append(Saved("result", self.forward_outputs.index(node), holders))

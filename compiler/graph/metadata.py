@@ -1,0 +1,72 @@
+"""Sizes, strides and dtypes of results, asked of torch's fake tensors once for each distinct question.
+
+Layers of a model repeat, so most questions do. A repeat costs a dictionary look-up, with symbolic sizes too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler.bridge.dispatcher import FakeTensor, FakeTensorMode, OpOverload, fake_from_twin, meta_twin
+from compiler.bridge.expressions import SYMBOLIC, depends_on_data, expression_key
+from compiler.graph.geometry import geometry_key
+from compiler.graph.operators import map_leaves
+from compiler.graph.unsupported import Unsupported
+
+
+class Metadata:
+    """Hands out *descriptions*: fake tensors, one for each geometry, that nothing mutates and autograd never sees."""
+
+    def __init__(self, fake_mode: FakeTensorMode) -> None:
+        self.fake_mode = fake_mode
+        self._descriptions: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._twins: dict[int, torch.Tensor] = {}
+        self._answers: dict[tuple[Any, ...], Any] = {}
+
+    def describe(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Unsupported(f"the graph makes or takes a tensor that is not dense ({tensor.layout})")
+        if any(map(depends_on_data, tensor.shape)):
+            raise Unsupported("the size of a tensor depends on data")
+        device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+        key = (device, geometry_key(tensor))
+        if (description := self._descriptions.get(key)) is None:
+            twin = meta_twin(tensor)
+            description = self._descriptions[key] = fake_from_twin(self.fake_mode, twin, device)
+            self._twins[id(description)] = twin
+        return description
+
+    def instance(self, description: torch.Tensor) -> torch.Tensor:
+        """A new fake tensor that the traced program may hold and change."""
+        return fake_from_twin(self.fake_mode, self._twins[id(description)], description.fake_device)  # type: ignore[attr-defined]
+
+    def infer(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Describe the result of an op that writes nothing, from descriptions of its tensor arguments."""
+        key = (op, argument_key(args), argument_key(kwargs), torch.get_default_dtype())
+        if key not in self._answers:
+            self._answers[key] = map_leaves(self._describe_leaf, op(*args, **kwargs))
+        return self._answers[key]
+
+    def _describe_leaf(self, value: Any) -> Any:
+        if depends_on_data(value):
+            raise Unsupported("a number that depends on data is read out of a tensor")
+        return self.describe(value) if isinstance(value, torch.Tensor) else value
+
+
+def argument_key(value: Any) -> Any:
+    """Tensors count by identity and numbers by type and bits: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    kind = type(value)
+    if kind is int or value is None:
+        return value
+    if isinstance(value, list | tuple):
+        return tuple([argument_key(item) for item in value])
+    if isinstance(value, torch.Tensor):
+        return ("tensor", id(value))
+    if isinstance(value, dict):
+        return tuple([(name, argument_key(item)) for name, item in value.items()])
+    if isinstance(value, SYMBOLIC):
+        return (kind, expression_key(value))
+    if isinstance(value, float | complex | bool):
+        return (kind, repr(value))
+    return value if kind.__hash__ else ("object", id(value))

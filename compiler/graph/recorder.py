@@ -1,0 +1,440 @@
+"""Runs a program on fake tensors and writes down what it does as a functional ATen graph.
+
+The recorder sits below autograd and autocast, so it sees the ops that eager would run, backward ops too. It
+runs none of them. A view op makes a `View`; an op that writes becomes its functional variant and a write to a
+`View`; any other op becomes a node, or the nodes of its decomposition if the back end cannot lower it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from compiler.bridge import dispatcher
+from compiler.bridge.dispatcher import DispatchMode, FakeTensor, OpOverload, name_of, schema_of
+from compiler.graph import canonical, foreach
+from compiler.graph.builder import Builder
+from compiler.graph.geometry import geometry_key, may_overlap, same_numbers
+from compiler.graph.interpreter import constant_value
+from compiler.graph.memory import Memories, Memory, View
+from compiler.graph.mutation import OnCopies, functional_variant, writes_out_arguments, written_arguments
+from compiler.graph.operators import (
+    HasLowering,
+    aten,
+    is_contraction,
+    is_foreign,
+    is_random,
+    is_view,
+    map_leaves,
+    named_arguments,
+    tensors_in,
+)
+from compiler.graph.random import Streams
+from compiler.graph.unsupported import Unsupported
+
+_DEVICE_QUERY = torch.ops.prim.device.default
+_RESHAPES = (aten._unsafe_view.default, aten._reshape_alias.default)
+_CUTS = {"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes", "unbind"}
+_BATCH_NORMS = (aten.native_batch_norm.default, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm.default)
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+
+class Recorder(DispatchMode):
+    def __init__(self, builder: Builder, has_lowering: HasLowering) -> None:
+        super().__init__()
+        self.builder = builder
+        self.metadata = builder.metadata
+        self.memories = Memories(builder)
+        self.has_lowering = has_lowering
+        self.streams: Streams | None = Streams(self._seed_on)
+        self.seed: fx.Node | None = None
+        self.reshaped: list[tuple[torch.Tensor, OpOverload, Args]] = []  # in-place view ops on external tensors
+        self.on_read: Callable[[Memory], None] = lambda memory: None
+        self.on_write: Callable[[Memory], None] = lambda memory: None
+        self._views: dict[int, tuple[torch.Tensor, View]] = {}  # holds each tensor, so that its id stays its own
+        self._decomposing: set[OpOverload] = set()
+        self._undecomposable: set[tuple[OpOverload, tuple[int, ...]]] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE_QUERY:
+            return args[0].fake_device
+        return _handler(op)(self, op, args, kwargs or {})
+
+    # Tensors, and what they stand for
+
+    def tensor(self, view: View) -> torch.Tensor:
+        """A new fake tensor for the program to hold."""
+        tensor = self.metadata.instance(view.description)
+        self.bind(tensor, view)
+        return tensor
+
+    def fresh(self, node: fx.Node, external: bool = False) -> torch.Tensor:
+        """A tensor with a storage of its own."""
+        return self.tensor(View(Memory(node, external), node.meta["val"]))
+
+    def bind(self, tensor: torch.Tensor, view: View) -> None:
+        self._views[id(tensor)] = (tensor, view)
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        if (known := self._views.get(id(tensor))) is not None:
+            return known[1]
+        if isinstance(tensor, FakeTensor):
+            raise Unsupported("an op uses a tensor that is neither an input of the graph nor made in it")
+        if tensor.requires_grad:
+            raise Unsupported("an op uses a tensor that requires grad and is not an input of the graph")
+        node = self.builder.constant(tensor)
+        self.bind(tensor, View(Memory(node, external=True), node.meta["val"]))
+        return self.view_of(tensor)
+
+    def read(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        view = self.view_of(value)
+        return self.memories.read(view)
+
+    def _describe(self, value: Any) -> Any:
+        return self.view_of(value).description if isinstance(value, torch.Tensor) else value
+
+    def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        return self.metadata.infer(op, map_leaves(self._describe, args), map_leaves(self._describe, kwargs))
+
+    def _seed_on(self, device: torch.device) -> torch.Tensor:
+        if self.seed is None:
+            with dispatcher.without_modes(), self.metadata.fake_mode:
+                description = self.metadata.describe(torch.empty((), dtype=torch.int64, device=device))
+            self.seed = self.builder.placeholder("seed", description)
+        return self.fresh(self.seed).to(device)
+
+    # Ops that only compute
+
+    def _functional(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        return map_leaves(self._fresh_leaf, self._compute(op, args, kwargs))
+
+    def _fresh_leaf(self, value: Any) -> Any:
+        return self.fresh(value) if isinstance(value, fx.Node) else value
+
+    def _compute(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """The op's result, with a node in the place of each tensor."""
+        like = self._infer(op, args, kwargs)
+        restated = self._restate(op, args, kwargs, like)
+        if restated is not NotImplemented:
+            return restated
+        return self._unpack(self._emit(op, args, kwargs, like), like)
+
+    def _emit(self, op: Any, args: Args, kwargs: Kwargs, like: Any) -> fx.Node:
+        for tensor in tensors_in([args, *kwargs.values()]):
+            self.on_read(self.view_of(tensor).memory)
+        return self.builder.add(op, map_leaves(self.read, args), map_leaves(self.read, kwargs), like)
+
+    def _unpack(self, node: fx.Node, like: Any) -> Any:
+        if isinstance(like, list | tuple):
+            parts = [
+                self._unpack(self.builder.item(node, position), part) if _holds_tensors(part) else part
+                for position, part in enumerate(like)
+            ]
+            return type(like)(parts)
+        return node if isinstance(like, torch.Tensor) else like
+
+    def _restate(self, op: OpOverload, args: Args, kwargs: Kwargs, like: Any) -> Any:
+        """The same result by way of other ops, or NotImplemented."""
+        if (rule := canonical.RULES.get(op)) is not None and not kwargs.get("pin_memory"):
+            with self:
+                values = rule(like, named_arguments(op, args, kwargs))
+            if values is not NotImplemented:
+                return self._conform(values, like)
+        if is_random(op):
+            with self:
+                values = self.streams and self.streams.restate(op, args, kwargs, like)
+            return NotImplemented if values is None else self._conform(values, like)
+        if self._stays_whole(op) or op in self._decomposing:
+            return NotImplemented
+        return self._decompose(op, args, kwargs, like)
+
+    def _stays_whole(self, op: Any) -> bool:
+        return self.has_lowering(op) or is_contraction(op) or is_foreign(op) or op in _ALWAYS_WHOLE
+
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs, like: Any) -> Any:
+        """Try torch's decomposition, and keep it if the back end can lower all of it."""
+        tensors = [self._describe(tensor) for tensor in tensors_in([args, *kwargs.values()])]
+        attempt = (op, tuple(map(id, tensors)))
+        decomposition = dispatcher.library_decomposition(op)
+        if decomposition is None or attempt in self._undecomposable or not _holds_tensors(like):
+            return NotImplemented
+        if any(tensor.is_complex() for tensor in (*tensors, *tensors_in(like))):
+            return NotImplemented
+        last = self.builder.last()
+        self._decomposing.add(op)
+        try:
+            with self:
+                values = decomposition(*args, **kwargs)
+            nodes = self._conform(values, like)
+            if self._all_lowered_after(last):
+                return nodes
+        except Exception:  # A decomposition may refuse arguments that the op itself takes.
+            pass
+        finally:
+            self._decomposing.discard(op)
+        self.builder.discard_after(last)
+        self._undecomposable.add(attempt)
+        return NotImplemented
+
+    def _all_lowered_after(self, last: fx.Node | None) -> bool:
+        ops = (node.target for node in self.builder.nodes_after(last) if isinstance(node.target, OpOverload))
+        return all(is_view(op) or self._stays_whole(op) for op in ops)
+
+    def _conform(self, values: Any, like: Any) -> Any:
+        if isinstance(like, list | tuple):
+            return type(like)([self._conform(*pair) for pair in zip(values, like, strict=True)])
+        if not isinstance(like, torch.Tensor) or values is None:
+            return None if isinstance(like, torch.Tensor) else like
+        self.on_read(self.view_of(values).memory)
+        if torch.broadcast_shapes(values.shape, like.shape) != like.shape:
+            raise Unsupported(f"a result of shape {list(values.shape)} should have shape {list(like.shape)}")
+        return self.builder.conform(self.read(values), like)
+
+    def _composite(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        with self:
+            return dispatcher.run_composite(op, args, kwargs, symbolic=self.metadata.fake_mode.shape_env is not None)
+
+    def _query(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """An op that returns no tensor: a size, say."""
+        if torch.Tag.data_dependent_output in op.tags or is_foreign(op) and op.namespace != "prim":
+            nodes = map_leaves(self.read, args)
+            with dispatcher.without_modes():
+                real = map_leaves(lambda node: constant_value(node, self.builder.constants), nodes)
+                return op(*real, **kwargs)
+        return op(*map_leaves(self._describe, args), **kwargs)
+
+    def _literal(self, op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        """`torch.tensor(...)`: the data is real, and each call gets a copy of its own."""
+        data = args[0]
+        if isinstance(data, FakeTensor):
+            return data
+        if data.numel() != 1 or data.is_complex() or data.dtype == torch.uint64:
+            return self.fresh(self.read(data))
+        with dispatcher.without_modes():
+            number = data.item()
+        return self.fresh(
+            self.builder.call(aten.full.default, list(data.shape), number, dtype=data.dtype, device=data.device)
+        )
+
+    # Views
+
+    def _view(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        views = self._derive(op, args, kwargs)
+        return [self.tensor(view) for view in views] if isinstance(views, list) else self.tensor(views)
+
+    def _derive(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        parent, derive = self.view_of(args[0]), self.memories.derive
+        if is_foreign(op) or any(tensors_in(args[1:])):
+            raise Unsupported(f"{op} returns an alias that the compiler cannot follow")
+        if op in _RESHAPES:
+            return derive(parent, aten.view.default, args[1])
+        if op is aten.as_strided.default:
+            named = named_arguments(op, args, kwargs)
+            offset = named["storage_offset"]
+            parent.memory.placed |= offset is not None
+            offset = parent.description.storage_offset() if offset is None else offset
+            return self.memories.strided(parent, named["size"], named["stride"], offset)
+        if name_of(op) not in _CUTS:
+            return derive(parent, op, *args[1:])
+        dim = named_arguments(op, args, kwargs)["dim"]
+        if name_of(op) == "unbind":
+            return [derive(parent, aten.select.int, dim, index) for index in range(args[0].size(dim))]
+        pieces, start = [], 0
+        for piece in self._infer(op, args, kwargs):
+            pieces.append(derive(parent, aten.slice.Tensor, dim, start, start + piece.size(dim)))
+            start = start + piece.size(dim)
+        return pieces
+
+    def _in_place_view(self, op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        tensor, variant = args[0], functional_variant(op)
+        if variant is None or not is_view(variant):
+            return self._resize(op, args, kwargs)
+        view = self._derive(variant, args, kwargs)
+        if view.memory.external:
+            self.reshaped.append((tensor, op, args[1:]))
+        self._become(tensor, view)
+        return tensor
+
+    def _resize(self, op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        if op not in (aten.resize_.default, aten.resize_as_.default):
+            raise Unsupported(f"{op} changes the storage of a tensor")
+        tensor, shape = args[0], args[1].shape if op is aten.resize_as_.default else args[1]
+        if not same_numbers(tensor.shape, shape) or kwargs.get("memory_format"):
+            with self:
+                blank = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, **kwargs)
+            self._replace_storage(tensor, self.read(blank))
+        return tensor
+
+    def _replace_storage(self, tensor: torch.Tensor, node: fx.Node) -> None:
+        view = self.view_of(tensor)
+        if view.memory.external or view.parent is not None or tensor.numel() != 0:
+            raise Unsupported("the graph resizes an input, a view or a tensor that has elements")
+        self._become(tensor, View(Memory(node), node.meta["val"]))
+
+    def _become(self, tensor: torch.Tensor, view: View) -> None:
+        dispatcher.take_geometry(tensor, view.description)
+        self.bind(tensor, view)
+
+    # Writes
+
+    def _mutating(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        named = named_arguments(op, args, kwargs)
+        targets = list(tensors_in([named[name] for name in written_arguments(op)]))
+        self._refuse_partial_overlap(op, targets, list(tensors_in(list(named.values()))))
+        variant = functional_variant(op)
+        if variant is None or (writes_out_arguments(op) and not self._is_plain_out(variant, named, targets)):
+            return self._on_copies(op, args, kwargs, targets)
+        kwargs = {name: value for name, value in kwargs.items() if name not in written_arguments(op)}
+        if writes_out_arguments(op) and not any(tensors_in(args)):
+            kwargs |= {"dtype": targets[0].dtype, "device": targets[0].device}
+        elif name_of(op) in ("cumsum_", "cumprod_"):
+            kwargs["dtype"] = targets[0].dtype
+        with self:
+            results = list(tensors_in(variant(*args, **kwargs)))
+        for target, result in zip(targets, results, strict=True):
+            self._assign(op, target, result)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _is_plain_out(self, variant: OpOverload, named: Kwargs, targets: list[torch.Tensor]) -> bool:
+        """Some ops compute in the dtype of `out`. The variant stands in only where that makes no difference."""
+        if torch.Tag.pointwise in variant.tags or not any(
+            tensors_in([v for v in named.values() if not _among(v, targets)])
+        ):
+            return True
+        return len(
+            {tensor.dtype for tensor in tensors_in(list(named.values())) if tensor.dtype != torch.int64}
+        ) <= 1 and (
+            all(target.dtype != torch.int64 for target in targets[:1])
+            or all(tensor.dtype == torch.int64 for tensor in tensors_in(list(named.values())))
+        )
+
+    def _assign(self, op: OpOverload, target: torch.Tensor, result: torch.Tensor, versioned: bool = True) -> None:
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise Unsupported(f"{op} cannot store a {result.dtype} result in a {target.dtype} tensor")
+        node = self.read(result)
+        if result.dtype != target.dtype:
+            node = self.builder.call(aten._to_copy.default, node, dtype=target.dtype)
+        if result.shape != target.shape:
+            if not writes_out_arguments(op):
+                raise Unsupported(f"{op} has a result that does not fit the tensor that it writes to")
+            self._replace_storage(target, node)
+            return
+        view = self.view_of(target)
+        self.on_write(view.memory)
+        if view.memory.contents.op == "get_attr" and view.memory.external:
+            raise Unsupported("the graph writes to a tensor that is not one of its inputs")
+        self.memories.write(view, node)
+        view.memory.versioned |= versioned
+
+    def _refuse_partial_overlap(self, op: OpOverload, targets: list[torch.Tensor], used: list[torch.Tensor]) -> None:
+        """Eager raises an error, or gives a result that depends on the order of its loops."""
+        for target in map(self.view_of, targets):
+            for other in map(self.view_of, used):
+                if other.memory is not target.memory or other is target:
+                    continue
+                identical = geometry_key(other.description) == geometry_key(target.description)
+                elementwise = torch.Tag.pointwise in op.tags or op is aten.copy_.default
+                if not (identical and elementwise) and may_overlap(target.description, other.description):
+                    raise Unsupported(f"{op} writes to memory that one of its other arguments partly shares")
+
+    def _on_copies(self, op: OpOverload, args: Args, kwargs: Kwargs, targets: list[torch.Tensor]) -> Any:
+        on_copies = OnCopies(op)
+        result, copies = on_copies.run(map_leaves(self._describe, args), map_leaves(self._describe, kwargs))
+        like = [self.metadata.describe(tensor) for tensor in (*tensors_in(result), *copies)]
+        nodes = self._unpack(self._emit(on_copies, args, kwargs, like), like)
+        for target, node in zip(targets, nodes[len(nodes) - len(copies) :]):
+            self._assign(op, target, self.fresh(node))
+        originals, remaining = {id(copy): target for copy, target in zip(copies, targets)}, iter(nodes)
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            node = next(remaining)
+            return originals[id(value)] if id(value) in originals else self.fresh(node)
+
+        return map_leaves(stand_in, result)
+
+    def _batch_norm(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """It updates its running statistics, though its schema does not say so."""
+        x, weight, bias, mean, variance, training, momentum, epsilon = args
+        if not training:
+            inputs = (x, weight, bias, mean, variance, momentum, epsilon)
+            results = self._functional(aten._native_batch_norm_legit_no_training.default, inputs, {})
+        elif mean is None and variance is None:
+            inputs = (x, weight, bias, training, momentum, epsilon)  # type: ignore[assignment]
+            results = self._functional(aten._native_batch_norm_legit.no_stats, inputs, {})
+        else:
+            results = self._functional(aten._native_batch_norm_legit_functional.default, args, {})
+            for statistic, updated in zip((mean, variance), results[3:]):
+                self._assign(op, statistic, updated, versioned=False)
+        if op is not aten.cudnn_batch_norm.default:
+            return results[:3]
+        with self:
+            return (*results[:3], x.new_empty(0, dtype=torch.uint8))
+
+    def _foreach(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        with self:
+            results = foreach.unrolled(op, args, kwargs)
+        if results is not NotImplemented:
+            return results
+        return (Recorder._mutating if schema_of(op).is_mutable else Recorder._functional)(self, op, args, kwargs)
+
+    def _collective(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        raise Unsupported(f"{op} talks to other processes, so it must run exactly once and in order")
+
+    def _ignored(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """A profiler's mark, which would mean nothing once ops are fused."""
+        with dispatcher.without_modes():
+            return op(*args, **kwargs)
+
+
+_ALWAYS_WHOLE = {
+    aten.full.default,
+    aten.empty_strided.default,
+    aten.copy.default,
+    aten.clone.default,
+    aten._to_copy.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten._native_batch_norm_legit.no_stats,
+    torch.ops.compile_explorer.uniform.default,
+}
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(True for _ in tensors_in(value))
+
+
+def _among(value: Any, tensors: list[torch.Tensor]) -> bool:
+    return any(value is tensor for tensor in tensors)
+
+
+@functools.cache
+def _handler(op: OpOverload) -> Callable[[Recorder, OpOverload, Args, Kwargs], Any]:
+    schema = schema_of(op)
+    if op.namespace in _COLLECTIVES:
+        return Recorder._collective
+    if op.namespace == "profiler":
+        return Recorder._ignored
+    if op is aten.lift_fresh.default:
+        return Recorder._literal
+    if op in _BATCH_NORMS:
+        return Recorder._batch_norm
+    if schema.returns and not any("Tensor" in str(result.type) for result in schema.returns) and not schema.is_mutable:
+        return Recorder._composite if op is aten.item.default or op is aten.is_nonzero.default else Recorder._query
+    if dispatcher.is_composite(op):
+        return Recorder._composite
+    if foreach.is_foreach(op):
+        return Recorder._foreach
+    if torch.Tag.inplace_view in op.tags:
+        return Recorder._in_place_view
+    if schema.is_mutable:
+        return Recorder._mutating
+    return Recorder._view if is_view(op) else Recorder._functional
