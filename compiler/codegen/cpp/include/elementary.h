@@ -1,7 +1,7 @@
 // Elementary functions on vectors of float or double: 2 to 16 lanes that fit one register.
 //
 // Each is within 4 ulp of the exact result, and treats NaN, infinities, signed zero and subnormals as eager does.
-// Doubles and rare functions go lane by lane through libm. The coefficients come from tests/sweeps/fit_elementary.py.
+// Rare functions, and most on doubles, go lane by lane through libm. The coefficients come from tests/sweeps/fit_elementary.py.
 // No system header is included: immintrin.h alone takes longer to parse than a kernel takes to build.
 
 namespace ce {
@@ -168,6 +168,17 @@ CE_FUNCTION expm1_in_range(V x) {
   return fma(expm1_near_zero(r), power, power - 1);
 }
 
+// For doubles: e^r - 1, where x = n ln 2 + r. Also gives two factors whose product is 2^n, even beyond the range of one.
+CE_FUNCTION reduced_expm1_of_double(V x, V& low, V& high) {
+  const V biased = fma(x, all<V>(log2e), all<V>(0x1.8p52 + 2046)), n = biased - (0x1.8p52 + 2046);
+  const V r = fma(n, all<V>(-0x1.a39ef35793c76p-33), fma(n, all<V>(-0x1.62e42feep-1), x));
+  const auto bits = (Like<unsigned long long, V>)biased, half = bits >> 1;
+  low = (V)(half << 52), high = (V)((bits - half) << 52);
+  const V tail = polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
+                            1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
+  return fma(tail, r * r, r);
+}
+
 // Returns m in [0.75, 1.5), where x = m * 2^e. Zero and infinity give an infinite e; other non-numbers a NaN.
 CE_FUNCTION split(V x, V& e) {
   if constexpr (CE_AVX512(V)) {
@@ -258,7 +269,12 @@ CE_FUNCTION erf_by_table(V a) {
   if constexpr (!is_float<V>) return CE_EACH_LANE(__builtin_##name(x[i])); else
 
 CE_FUNCTION exp(V x) {
-  CE_FLOATS(exp) {
+  using namespace detail;
+  if constexpr (!is_float<V>) {
+    V low, high;
+    const V near = reduced_expm1_of_double(at_least(at_most(x, 710), -746), low, high);
+    return (near + 1) * low * high;
+  } else {
     V n;
     const V r = reduce_by_ln2(at_least(at_most(x, 90), -110), n);
     return scale(polynomial(r, 1, 0.9999997f, 0.49999145f, 0.16667654f, 0.04189857f, 0.008289179f), n);
@@ -313,10 +329,12 @@ CE_FUNCTION log1p(V x) {
 }
 
 CE_FUNCTION tanh(V x) {
-  CE_FLOATS(tanh) {
-    const V a = at_most(abs(x), 10), t = expm1_in_range(a + a);
-    return flip(t / (t + 2), sign_of(x));
-  }
+  using namespace detail;
+  const V a = at_most(abs(x), 20);
+  V t, low, high;
+  if constexpr (is_float<V>) t = expm1_in_range(a + a);
+  else t = reduced_expm1_of_double(a + a, low, high), t = fma(t, low * high, low * high - 1);
+  return flip(t / (t + 2), sign_of(x));
 }
 
 // Halved while scaling, since e^|x| overflows before the result does.
