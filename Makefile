@@ -73,3 +73,7 @@ neon: $(READY)  ## the vector math and the routines on emulated Arm (needs g++-a
 .PHONY: opinfo
 opinfo: $(READY)  ## PyTorch's table of operators against eager, values and gradients; ARGS="--samples 3" for a slice
 	$(BIN)/python -m tests.sweeps.opinfo $(ARGS)
+
+.PHONY: fuzz
+fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator and the C++
+	CASES=2000 $(BIN)/python -m pytest -n 2 tests/schedule/test_random_graphs.py
