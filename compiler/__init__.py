@@ -1,30 +1,48 @@
 """A PyTorch compiler whose every decision is data."""
 
 from compiler.driver import logs as _logs
+from compiler.driver.export import export, include_path
 from compiler.driver.interface import compile, mark_dynamic, report, reset
 from compiler.driver.logs import set_logs
+from compiler.driver.one_kernel import save_kernel, sweep_kernel
 from compiler.driver.session import session
-from compiler.records.errors import CompilerError, CompilerWarning, GraphBreakError, OptionError, ReportError
+from compiler.records.errors import (
+    CompilerError,
+    CompilerWarning,
+    GraphBreakError,
+    OptionError,
+    ReportError,
+    ToolchainError,
+)
 from compiler.records.report import Report, load_report, merge_reports
+from compiler.runtime.exported import load
 from compiler.tracer.markers import disable, graph_break
 
 __all__ = [
+    "ArgumentError",
     "CompilerError",
     "CompilerWarning",
+    "ExportError",
     "GraphBreakError",
     "OptionError",
     "Report",
     "ReportError",
+    "ToolchainError",
     "compile",
     "disable",
+    "export",
     "graph_break",
+    "include_path",
+    "load",
     "load_report",
     "mark_dynamic",
     "merge_reports",
     "report",
     "reset",
+    "save_kernel",
     "session",
     "set_logs",
+    "sweep_kernel",
 ]
 
 _logs.set_logs_from_environment()

@@ -1,0 +1,76 @@
+"""What export needs from a trace of a whole call: the structure of its result, and the Python state it changes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from compiler.bytecode.concrete import cell_value
+from compiler.bytecode.instructions import NULL
+from compiler.guards.checks import same_constant
+from compiler.guards.sources import Source, name_of
+from compiler.guards.writer import FunctionWriter
+from compiler.tracer.attributes import field_value
+from compiler.tracer.capture import FROM_CALL, Call, Capture
+from compiler.tracer.outside import Known
+from compiler.tracer.rebuild import Rebuilder
+from compiler.tracer.values import is_constant
+
+
+class Computed:
+    """A number or a string in a result, which `source` computes from dynamic sizes."""
+
+    source: Source
+
+
+class Change(NamedTuple):
+    label: str
+    in_argument: bool
+    replaced: Any  # the value that was there, or NULL
+
+
+_COMPUTED = {kind: type(kind.__name__, (Computed, kind), {}) for kind in (int, float, str)}
+
+
+class _Outliner(Rebuilder):
+    def expression(self, value: Any) -> str:
+        numbers = self._tracer.numbers
+        value = numbers.simplify(value)
+        if not numbers.is_symbolic(value):
+            return super().expression(value)
+        variable = numbers.variable(value)
+        computed = _COMPUTED[type(variable.value)](variable.value)
+        computed.source = variable.source
+        return self._writer.constant(computed)
+
+
+def outline_of_result(traced: Capture, call: Call) -> Any:
+    """The result, with one of `traced.outputs` for each tensor that the graph makes, and `Computed` numbers."""
+    writer = FunctionWriter([*FROM_CALL, *(f"o{position}" for position in range(len(traced.outputs)))])
+    outliner = _Outliner(traced.tracer, writer, at_break=False)
+    result = outliner.expression(traced.result)
+    writer.body += [*outliner.statements, f"return {result}"]
+    return writer.build("outline")(*call, *traced.outputs)
+
+
+def lasting_changes(traced: Capture) -> Iterator[Change]:
+    """The writes to Python objects that the call has not undone by its end."""
+    outside = traced.tracer.outside
+    for known in outside.known.values():
+        source = known.source
+        if known.written and not known.writes:
+            yield Change(source.label, source.passed, NULL)
+        for key, new in known.writes.items():
+            label, old = _place(known, key)
+            if not (outside.real_of(new) is old or (is_constant(new) and same_constant(new, old))):
+                yield Change(label, source.passed, old)
+
+
+def _place(known: Known, key: Any) -> tuple[str, Any]:
+    owner, label = known.real, known.source.label
+    dotted = f"{label}." if label else ""
+    if isinstance(owner, dict):
+        return f"{dotted}{key}" if known.source.is_scope else f"{label}[{name_of(key)}]", dict.get(owner, key, NULL)
+    if key is None:
+        return label, cell_value(owner)
+    if isinstance(key, str):
+        return f"{dotted}{key}", vars(owner).get(key, NULL)
+    return f"{dotted}{key.__name__}", field_value(key, owner)
