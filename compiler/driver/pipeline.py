@@ -14,6 +14,7 @@ from torch import fx
 
 from compiler.bridge.dispatcher import autocast_is_on, without_modes
 from compiler.driver.backend import compile_aten
+from compiler.driver.frozen import FrozenProgram
 from compiler.graph.extract import ancestors
 from compiler.graph.footprint import footprint
 from compiler.graph.functional import Functional, functionalise
@@ -33,7 +34,7 @@ from compiler.runtime.rollback import with_rollback
 def compile_graph(
     captured: fx.GraphModule, fake_inputs: Sequence[Any], real_inputs: Sequence[Any], options: Options, log: GraphLog
 ) -> Run:
-    """Compile for the grad and autocast modes now in force. `real_inputs` is not kept."""
+    """Compile for the grad and autocast modes now in force. `real_inputs` is kept only under `freeze`."""
     if callable(options.backend):
         return _as_captured(options.backend(captured, list(real_inputs)), captured, fake_inputs)
     if options.backend == "eager":
@@ -49,7 +50,10 @@ def compile_graph(
         forward = functional.forward(joint)
         _record_graphs(functional, joint, forward, log)
     with _timed(log, "back end"):
-        program = compile_aten(forward, options, log)
+        if options.freeze and joint is None:
+            program: Any = FrozenProgram(forward, real_inputs, options, log)
+        else:
+            program = compile_aten(forward, options, log)
 
     sees_grad = torch.is_grad_enabled() and any(given.requires_grad for given in functional.trace.inputs)
     run = without_grad_or_autocast(program.call, sees_grad, autocast_is_on())

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.dispatcher import graph_module
+from compiler.graph.builder import append
+from compiler.graph.extract import ancestors
 from compiler.graph.interpreter import implementation
 from compiler.graph.operators import aten, has_effect, is_view, map_leaves, tensors_in
 
@@ -22,7 +25,7 @@ MOST_GROWTH_FACTOR = 4
 
 
 def freeze(module: fx.GraphModule, fixed: Mapping[int, torch.Tensor]) -> fx.GraphModule:
-    """Change a functional ATen graph in place, given the tensors at some positions of its inputs. Returns it."""
+    """A copy of a functional ATen graph, given the tensors at some positions of its inputs."""
     graph = module.graph
     placeholders = list(graph.find_nodes(op="placeholder"))
     written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
@@ -33,20 +36,32 @@ def freeze(module: fx.GraphModule, fixed: Mapping[int, torch.Tensor]) -> fx.Grap
     }
     known = _known_nodes(graph, weights)
     wanted = _worth_keeping(graph, known, weights)
-    values = _evaluate(module, known, wanted, weights)
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node, value in values.items():
-        name = f"frozen_{node.name}"
-        setattr(module, name, value)
-        with graph.inserting_before(first if node.op == "placeholder" else node):
-            constant = graph.create_node("get_attr", name, name=name)
-        constant.meta = dict(node.meta)
-        # An input that is returned must still come back as that input.
-        node.replace_all_uses_with(constant, lambda user, node=node: user.op != "output" or node.op != "placeholder")
-    for node in reversed(graph.nodes):
-        if not node.users and node.op != "placeholder" and (node in values or node in known or node.op == "get_attr"):
-            graph.erase_node(node)
-    return module
+    return _with_constants(module, known, _evaluate(module, known, wanted, weights))
+
+
+def _with_constants(
+    module: fx.GraphModule, known: Mapping[fx.Node, bool], values: Mapping[fx.Node, torch.Tensor]
+) -> fx.GraphModule:
+    nodes = list(module.graph.nodes)
+    needed = ancestors((node for node in nodes if node not in known and node.op != "placeholder"), stops=values)
+    graph, constants = fx.Graph(), {}
+    inputs = {node: graph.node_copy(node) for node in nodes if node.op == "placeholder"}
+    copies = dict(inputs)
+    for node in nodes:
+        if node.op == "output":  # an input that is returned must still come back as that input
+            graph.output(fx.node.map_arg(node.args[0], (copies | inputs).__getitem__))
+        elif node in needed and (node in values or node.op == "get_attr"):
+            name = f"frozen_{node.name}" if node.op == "placeholder" else node.name
+            constants[name] = values[node] if node in values else _value(module, node, {})
+            copies[node] = graph.create_node("get_attr", name, name=name)
+        elif node in needed and node.op == "call_function":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = append(graph, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
+        if node in copies:
+            copies[node].meta = dict(node.meta)
+    frozen = graph_module(graph, constants)
+    frozen.meta.update(module.meta)
+    return frozen
 
 
 def _known_nodes(graph: fx.Graph, weights: Mapping[fx.Node, torch.Tensor]) -> dict[fx.Node, bool]:
@@ -66,6 +81,8 @@ def _can_fold(node: fx.Node) -> bool:
     map_leaves(numbers.append, (node.args, dict(node.kwargs)))
     is_symbolic = any(isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) for number in numbers)
     if is_symbolic or node.target is aten.copy_.default or has_effect(node) or not _is_static(node):
+        return False
+    if not node.users:  # it is there only for the error that it may raise
         return False
     allowed = MOST_GROWTH_FACTOR * sum(map(_bytes, node.all_input_nodes)) + MOST_GROWTH_BYTES
     return is_view(node.target) or _bytes(node) <= allowed
@@ -100,9 +117,9 @@ def _evaluate(
                     for source in node.all_input_nodes:
                         if last_reader[source] is node and source not in wanted:
                             del values[source]
+            return {node: _as_described(node, values[node]) for node in nodes if node in wanted}
     except (RuntimeError, IndexError):
         return dict(weights)
-    return {node: _as_described(node, values[node]) for node in nodes if node in wanted}
 
 
 def _value(module: fx.GraphModule, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
