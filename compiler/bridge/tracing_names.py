@@ -1,11 +1,13 @@
 """The private functions and attributes of torch that the tracer must recognise when a program reaches them."""
 
+import inspect
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 import torch.optim.optimizer as optimizer_module
+from torch._functorch import eager_transforms, vmap
 from torch.nn.modules import module as module_module
 from torch.optim.optimizer import _get_value
 
@@ -14,7 +16,8 @@ OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 OPERATOR_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
 LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
 CustomOp = torch._library.custom_ops.CustomOpDef
-FunctionBase = torch._C._FunctionBase
+_APPLY = inspect.getattr_static(torch.autograd.Function, "apply")  # in Python or in C, by torch's version
+FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
 
 MODULE_GLOBALS = vars(module_module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -35,6 +38,15 @@ DYNAMO_HINTS = {
     for name in ("mark_static", "mark_static_address", "mark_dynamic", "maybe_mark_dynamic", "mark_unbacked")
 }
 
+GRAD, GRAD_AND_VALUE = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
+VMAP = vmap.vmap_impl
+SAVED_TENSOR_HOOKS = (
+    torch._C._autograd._push_saved_tensors_default_hooks,
+    torch._C._autograd._pop_saved_tensors_default_hooks,
+)
+GROUP_TENSORS = torch._C._group_tensors_by_device_and_dtype
+
+SCALED_UPDATES_OF_LISTS = (torch._foreach_addcdiv_, torch._foreach_addcmul_)
 optimizer_step_value = _get_value
 OPTIMIZER_FILE = optimizer_module.__file__
 
@@ -48,6 +60,7 @@ ALWAYS_FALSE = (
     torch.jit.is_tracing,
     torch.jit.is_scripting,
 )
+DISPATCH_MODE_COUNT = torch._C._len_torch_dispatch_stack
 HAS_TORCH_FUNCTION = (
     torch._C._has_torch_function,
     torch._C._has_torch_function_unary,

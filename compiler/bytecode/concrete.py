@@ -216,10 +216,20 @@ class Generator(Suspendable, collections.abc.Generator):
 
 
 def has_cleanup(frame: Frame) -> bool:
-    """Whether closing a suspended generator could run code: it stands inside a `try` or a `with`."""
-    handler = frame.current.handler if frame.index else None
-    for _ in range(2):  # CPython's handler around a `yield from` may lie inside the user's
-        if handler is None or not handler.implicit:
-            break
-        handler = frame.routine.instructions[handler.target].handler
-    return handler is not None and not handler.implicit
+    """Whether closing a suspended generator would run code of its own: a `finally`, a `with` or a wide `except`."""
+    instructions, handler = frame.routine.instructions, frame.current.handler if frame.index else None
+    while handler is not None:
+        index = handler.target
+        while (instruction := instructions[index]).op is not Op.RERAISE:
+            op, arg = instruction.op, instruction.arg
+            is_test = (op is Op.LOAD_GLOBAL and arg not in ("BaseException", "GeneratorExit")) or (
+                op is Op.APPLY and arg[0] is operations.exception_matches
+            )
+            if not is_test and op not in _HANDLER_MECHANICS:
+                return True
+            index = arg[0] if op is Op.BRANCH else index + 1  # no `except` clause matches
+        handler = instruction.handler
+    return False
+
+
+_HANDLER_MECHANICS = (Op.ENTER_HANDLER, Op.LEAVE_HANDLER, Op.COPY, Op.SWAP, Op.PACK, Op.BRANCH)

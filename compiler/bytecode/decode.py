@@ -330,7 +330,7 @@ def _decode(code: CodeType, identity: int) -> Routine:
     for raw, steps in translated:
         index_at[raw.offset] = count
         count += len(steps)
-    handlers = _handlers(code, index_at, {raw.offset: raw for raw, _ in translated})
+    handlers = _handlers(code, index_at)
     instructions: list[Instruction] = []
     line = code.co_firstlineno
     for raw, steps in translated:
@@ -348,11 +348,9 @@ def _decode(code: CodeType, identity: int) -> Routine:
     return Routine(code, instructions, names, frozenset(slot for slot, name in enumerate(names) if name in shared))
 
 
-def _handlers(code: CodeType, index_at: dict[int, int], raw_at: dict[int, dis.Instruction]) -> dict[int, Handler]:
+def _handlers(code: CodeType, index_at: dict[int, int]) -> dict[int, Handler]:
     handlers = {}
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
-        first = raw_at[entry.target]
-        implicit = first.opname == "CLEANUP_THROW" or first.argrepr == "INTRINSIC_STOPITERATION_ERROR"
-        handler = Handler(index_at[entry.target], entry.depth, int(entry.lasti), implicit)
+        handler = Handler(index_at[entry.target], entry.depth, int(entry.lasti))
         handlers.update(dict.fromkeys(range(entry.start, entry.end, 2), handler))
     return handlers

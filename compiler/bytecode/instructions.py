@@ -62,7 +62,6 @@ class Handler(NamedTuple):
     target: int
     depth: int
     pads: int
-    implicit: bool  # added by CPython around a generator's body or a `yield from`, not written by the user
 
 
 class Instruction(NamedTuple):
@@ -80,7 +79,7 @@ class Routine:
     instructions: list[Instruction]
     local_names: tuple[str, ...]  # arguments, other locals, cells, then free variables
     cell_slots: frozenset[int]
-    live: list[int] | None = field(default=None, repr=False)  # filled in by liveness.py when first needed
+    live: list[int] | None = field(default=None, repr=False)  # filled in by flow.py when first needed
 
 
 class UndecodableError(Exception):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import weakref
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +90,10 @@ def namespace(tracer: Tracer, owner: Any) -> Any:
     kind, outside = type(owner), tracer.outside
     if kind is FakeTensor:
         return tracer.tensors.namespace(owner)
+    if issubclass(kind, threading.local):  # its `__dict__` is that of whichever thread asks
+        source = outside.sources.attribute(outside.source_of(owner), "__dict__", describe(tracer, owner))
+        source.is_scope = True
+        return outside.load_part(source, owner.__dict__)
     if not kind.__dictoffset__:
         return None
     if issubclass(kind, type):
@@ -270,8 +276,8 @@ def _first_try(tracer: Tracer, owner: Any, name: str) -> Any:
     getter = tracer.lookup(type(owner), "__getattribute__")
     if type(getter) is FunctionType:
         return tracer.invoke(getter, (owner, name), {})
-    if getter.__objclass__.__name__ in ("_local", "ProxyType", "CallableProxyType"):
-        raise Break("object", f"reading {name} of a thread-local or a weak proxy")
+    if type(owner) in weakref.ProxyTypes:
+        raise Break("object", f"reading {name} of a weak proxy")
     return generic(tracer, owner, name)
 
 
@@ -368,8 +374,8 @@ def assign(tracer: Tracer, owner: Any, name: Any, value: Any = NULL) -> None:
     if type(method) is FunctionType:
         tracer.call(method, owner, name, *(() if value is NULL else (value,)))
         return None
-    if method.__objclass__.__name__ in ("_local", "ProxyType", "CallableProxyType"):
-        raise Break("object", f"setting {name} of a thread-local or a weak proxy")
+    if type(owner) in weakref.ProxyTypes:
+        raise Break("object", f"setting {name} of a weak proxy")
     return store(tracer, owner, name, value)
 
 

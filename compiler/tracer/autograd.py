@@ -1,1 +1,153 @@
-"""Autograd's Python surface: custom Functions, checkpointing, transforms and the engine."""
+"""Autograd's Python surface: custom Functions, checkpointing, and the calls that need the real engine.
+
+Python that eager runs during backward must not run unguarded, so a Function's backward is interpreted along with
+its forward. The two become one node, which runs them as a Function again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from compiler.bridge import tracing_names
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bridge.tracing_modes import Modes
+from compiler.bytecode.machine import Raised
+from compiler.tracer.breaks import Break
+from compiler.tracer.regions import Region, Subgraph, Watch, values_of
+from compiler.tracer.registry import model, model_each
+from compiler.tracer.tensor_standins import FunctionContext, run_forward, without_grad
+from compiler.tracer.values import Opaque
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+
+@dataclass(eq=False)
+class TracedFunction:
+    """`forward` gives the results and then what `backward` needs. `backward` takes the gradients and then that."""
+
+    forward: Subgraph
+    backward: Subgraph
+    differentiable: Sequence[bool]  # for each result
+    __name__: str
+
+    def __call__(self, *inputs: Any) -> tuple:
+        return _Replay.apply(self, *inputs)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: TracedFunction, *inputs: Any) -> tuple:
+        values, count = function.forward(*inputs), len(function.differentiable)
+        results, kept = values[:count], values[count:]
+        ctx.function, ctx.inputs = function, len(inputs)
+        ctx.numbers = [None if isinstance(value, torch.Tensor) else value for value in kept]
+        ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in kept])
+        ctx.mark_non_differentiable(*[result for result, flag in zip(results, function.differentiable) if not flag])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
+        kept = [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers)]
+        results = ctx.function.backward(*[gradient.contiguous() for gradient in gradients], *kept)
+        return None, *results, *[None] * (ctx.inputs - len(results))
+
+
+@model(tracing_names.FUNCTION_APPLY)
+def _apply(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = function.__name__
+    if kwargs or any(type(arg) is Opaque for arg in args):
+        raise Break("autograd", f"{name}.apply")
+    modes = tracer.recorder.modes
+    needs_grad = tuple(modes.grad and type(arg) is FakeTensor and arg.requires_grad for arg in args)
+    context = FunctionContext(needs_grad)
+    if not any(needs_grad):
+        return tracer.interpret(without_grad, (function, context, args), {})
+    try:
+        return _trace_both_ways(tracer, function, context, args, modes)
+    except Raised:
+        raise Break("autograd", f"{name}.apply") from None  # eager will raise it, at the right time
+
+
+def _trace_both_ways(tracer: Tracer, function: Any, context: FunctionContext, args: tuple, modes: Modes) -> Any:
+    name, node_of = function.__name__, tracer.recorder.node_of
+    forward = Region(tracer, modes._replace(grad=False))
+    returned = tracer.call(run_forward, function, context, args)
+    forward.close(f"{name}.forward")
+    results = list(returned) if type(returned) is tuple else [returned]
+    tensors = [result for result in results if type(result) is FakeTensor]
+    if context.dirty or not context.materializes or not tensors or len(set(map(id, tensors))) < len(tensors):
+        raise Break("autograd", f"{name}.apply")
+
+    backward = Region(tracer, Modes(grad=False, autocast=()))
+    incoming = [backward.parameter(item.shape, item) if type(item) is FakeTensor else None for item in results]
+    outgoing = tracer.call(tracer.call(getattr, function, "backward"), context, *incoming)
+    backward.close(f"{name}.backward")
+    outgoing = list(outgoing) if type(outgoing) is tuple else [outgoing]
+    fits = all(
+        item is None or (type(item) is FakeTensor and type(arg) is FakeTensor) for item, arg in zip(outgoing, args)
+    )
+    if not fits or len(outgoing) < len(args) or any(item is not None for item in outgoing[len(args) :]):
+        raise Break("autograd", f"{name}.apply")
+
+    gradients = [
+        None if item is None else node_of(item) for item, arg in zip(outgoing, args) if type(arg) is FakeTensor
+    ]
+    kept = backward.needs(gradients)
+    outputs = [*map(node_of, tensors), *kept]
+    arguments = [node_of(arg) for arg in args if type(arg) is FakeTensor]
+    inputs = arguments + [node for node in forward.needs(outputs) if node not in arguments]
+    differentiable = [all(tensor is not other for other in context.non_differentiable) for tensor in tensors]
+    traced = TracedFunction(forward.extract(inputs, outputs), backward.extract(kept, gradients), differentiable, name)
+    backward.erase()
+    forward.erase()
+    made = iter(tracer.recorder.record(traced, values_of(inputs), {}))
+    results = [next(made) if type(result) is FakeTensor else result for result in results]
+    return tuple(results) if type(returned) is tuple else results[0]
+
+
+@model(torch.utils.checkpoint.checkpoint)
+def _checkpoint(
+    tracer: Tracer,
+    function: Any,
+    /,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """The function is traced in line, and its nodes are marked for the partitioner to recompute."""
+    recorder = tracer.recorder
+    is_reentrant = use_reentrant is not False
+    if "context_fn" in kwargs or (is_reentrant and kwargs):
+        raise Break("autograd", "checkpoint with these arguments")
+    if not recorder.modes.grad:
+        return tracer.invoke(function, args, kwargs)
+    if is_reentrant and not any(type(arg) is FakeTensor and arg.requires_grad for arg in args):
+        raise Break("autograd", "a reentrant checkpoint with no input that requires grad")
+    watch, outer = Watch(tracer), recorder.checkpoint
+    recorder.checkpoint = tracer.steps if outer is None else outer
+    try:
+        result = tracer.call(function, *args, **kwargs)
+    finally:
+        recorder.checkpoint = outer
+    watch.require_purity("a checkpointed function, which eager runs twice,")
+    return result
+
+
+@model_each(torch.autograd.backward, torch.autograd.grad)
+def _engine(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> None:
+    raise Break("autograd", f"torch.autograd.{function.__name__}()")
+
+
+@model(*tracing_names.SAVED_TENSOR_HOOKS)
+def _saved_tensor_hooks(tracer: Tracer, *args: Any) -> None:
+    raise Break("autograd", "saved_tensors_hooks")

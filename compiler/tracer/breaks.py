@@ -35,6 +35,18 @@ CATALOGUE = {
         "{} works on the real autograd graph",
         "Nothing is wrong: the code on both sides is compiled. To have one graph, move it out of the function.",
     ),
+    "effects": Reason(
+        "{} writes to something that it did not make",
+        "Return the new values, and do the writes in the caller.",
+    ),
+    "transform": Reason(
+        "a torch.func transform is given {}",
+        "The transform runs in eager. Only grad, grad_and_value and vmap over plain tensors are compiled.",
+    ),
+    "inference": Reason(
+        "{} is on the other side of a switch of inference mode",
+        "Use torch.no_grad() for part of a function, or put the whole call under inference_mode.",
+    ),
     "storage": Reason(
         "{} reads or replaces a tensor's memory",
         "Use copy_ or an ordinary tensor op, or do it outside the compiled function.",

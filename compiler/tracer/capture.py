@@ -144,7 +144,7 @@ class Capture:
         self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
         if recorder.operations:
             storages = set(recorder.written)
-            written = [item.tensor for item in self.inputs if item.tensor and _memory(item) in storages]
+            written = [item.tensor for item in self.inputs if item.tensor and item.memory in storages]
             self.outputs = list(rebuilder.outputs)
             recorder.finish(rebuilder.outputs)
             tracer.inputs.guard_memory(
@@ -171,6 +171,8 @@ class Capture:
                 }
                 writer.body.append(f"state = {writer.constant(random_state)}({writer.constant(devices - {_CPU})})")
                 state = "state"
+            if self._tracer.modes.graph_is_inference:
+                run = torch.inference_mode()(run)
             outputs = "".join(f"o{position}, " for position in range(len(self.outputs)))
             writer.body += [
                 "try:",
@@ -189,10 +191,6 @@ def random_state(devices: set[torch.device]) -> list[tuple[torch.Generator, torc
     generators = [torch.default_generator]
     generators += [torch.cuda.default_generators[device.index or 0] for device in devices if device.type == "cuda"]
     return [(generator, generator.get_state()) for generator in generators]
-
-
-def _memory(item: GraphInput) -> int:
-    return tracing_fakes.storage_id(item.node.meta["val"])
 
 
 def capture(start: Call | list[Frame], settings: Settings) -> Capture:

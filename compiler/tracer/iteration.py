@@ -12,7 +12,7 @@ import torch
 
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.concrete import Generator
-from compiler.bytecode.instructions import ABSENT, DONE, NULL
+from compiler.bytecode.instructions import DONE, NULL
 from compiler.bytecode.machine import Raised
 from compiler.tracer import attributes, dicts, sequences, standins
 from compiler.tracer.breaks import Break
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
 GENERATORS = (TracedGenerator, Generator)
+_NATIVE_CURSORS = (type(iter([])), type(iter(())))
 _INDEXED = (list, tuple, range, str, bytes, torch.Size)
 
 
@@ -89,12 +90,35 @@ def advance(tracer: Tracer, iterator: Any, sent: Any = None) -> Any:
         return tracer.resume(iterator, sent)
     if kind is Cursor or kind is DictCursor:
         return _advance_cursor(tracer, iterator)
+    if kind in _NATIVE_CURSORS:
+        return _advance_native(tracer, iterator)
     method = tracer.lookup(tracer.type_of(iterator), "__next__")
     if method is NULL:
         raise Raised(TypeError(f"'{tracer.type_of(iterator).__name__}' object is not an iterator"))
     if type(method) is not FunctionType or sent is not None:
         raise Break("iterator", f"{kind.__name__} {describe(tracer, iterator)}".removesuffix(f" a {kind.__name__}"))
     return tracer.interpret(standins.next_or_done, (iterator,), {})
+
+
+def _advance_native(tracer: Tracer, iterator: Any) -> Any:
+    """The caller's own iterator over a list or a tuple: a private cursor follows it, and an effect moves it on."""
+    outside = tracer.outside
+    known = outside.known[id(iterator)]
+    if known.contents is None:
+        outside.identity_matters(iterator)
+        known.contents = Cursor(outside.read_again(_sequence_of, iterator, label=known.source.label))
+        known.contents.position = outside.read_again(_position_of, iterator, label=f"the position of {known.source}")
+    item = _advance_cursor(tracer, known.contents)
+    outside.effect(next, iterator, None)
+    return item
+
+
+def _sequence_of(iterator: Any) -> Any:
+    return iterator.__reduce__()[1][0]
+
+
+def _position_of(iterator: Any) -> int:
+    return (*iterator.__reduce__(), 0)[2]
 
 
 def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
@@ -162,8 +186,12 @@ def _collect(kind: type, tracer: Tracer, iterable: Any = ()) -> Any:
 @model(next)
 def _next(tracer: Tracer, iterator: Any, default: Any = NULL) -> Any:
     if type(iterator) in GENERATORS:
-        return tracer.interpret(standins.resume_once, (iterator, ABSENT if default is NULL else default), {})
-    if type(iterator) not in (Cursor, DictCursor) and default is NULL:
+        return tracer.interpret(standins.resume_once, (iterator,) if default is NULL else (iterator, default), {})
+    if (
+        default is NULL
+        and type(tracer.lookup(type(iterator), "__next__")) is FunctionType
+        and not isinstance(iterator, Cursor)
+    ):
         return tracer.invoke_special(iterator, "__next__")
     item = tracer.finish(advance(tracer, iterator))
     if item is DONE and default is NULL:

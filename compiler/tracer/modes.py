@@ -11,7 +11,7 @@ import torch
 from compiler.bridge import tracing_modes, tracing_names
 from compiler.guards.checks import Check
 from compiler.tracer import libraries, standins
-from compiler.tracer.breaks import GiveUp
+from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import call_pure
 from compiler.tracer.registry import model, model_each
 
@@ -28,6 +28,17 @@ class ModeState:
         self._was_caching = self.caching = torch.is_autocast_cache_enabled()
         self._in_inference = torch.is_inference_mode_enabled()
         self.nesting = 0
+        self.inference_blocks: list[
+            tuple[Any, tracing_modes.Modes]
+        ] = []  # entered in this trace, with the modes before
+        self.graph_is_inference = False
+
+    def before_op(self, name: str) -> None:
+        """Inference mode cannot be switched inside a graph, so a graph lies wholly inside such a block or outside."""
+        if not self._tracer.recorder.operations:
+            self.graph_is_inference = bool(self.inference_blocks)
+        elif self.graph_is_inference != bool(self.inference_blocks):
+            raise Break("inference", name)
 
     def _guard(self, function: Any, label: str, value: Any = None) -> Any:
         outside = self._tracer.outside
@@ -65,6 +76,8 @@ class ModeState:
         self._guard(torch.is_autocast_cache_enabled, "torch.is_autocast_cache_enabled()", self._was_caching)
 
     def inference(self) -> bool:
+        if self.inference_blocks:
+            return True
         return self._guard(torch.is_inference_mode_enabled, "torch.is_inference_mode_enabled()", self._in_inference)
 
     def refresh(self) -> None:
@@ -81,7 +94,10 @@ class ModeState:
 
     def commit(self) -> None:
         recorder, effect = self._tracer.recorder, self._tracer.outside.effect
-        if recorder.modes != recorder.entry_modes:
+        for block, modes in self.inference_blocks:
+            effect(tracing_modes.switch_modes, *modes)
+            effect(torch.inference_mode.__enter__, block)
+        if recorder.modes != recorder.entry_modes or self.inference_blocks:
             effect(tracing_modes.switch_modes, *recorder.modes)
         if (dtypes := tracing_modes.autocast_dtypes()) != self._dtypes:
             effect(tracing_modes.set_autocast_dtypes, dtypes)
@@ -99,6 +115,21 @@ def _is_grad_enabled(tracer: Tracer) -> bool:
 @model(torch.is_inference_mode_enabled)
 def _is_inference_mode_enabled(tracer: Tracer) -> bool:
     return tracer.modes.inference()
+
+
+@model(torch.inference_mode.__enter__)
+def _enter_inference(tracer: Tracer, block: Any) -> None:
+    if tracer.call(getattr, block, "mode") is not True:
+        raise Break("inference", "inference_mode(False)")
+    tracer.modes.inference_blocks.append((block, tracer.recorder.modes))
+    _set_grad_enabled(tracer, False)
+
+
+@model(torch.inference_mode.__exit__)
+def _leave_inference(tracer: Tracer, block: Any, *exception: Any) -> None:
+    if not tracer.modes.inference_blocks:
+        raise Break("inference", "the end of the block")
+    _set_grad_enabled(tracer, tracer.modes.inference_blocks.pop()[1].grad)
 
 
 @model(tracing_modes.set_grad_enabled)
@@ -153,6 +184,11 @@ def _none(tracer: Tracer, *args: Any) -> None:
 @model(*tracing_names.ALWAYS_FALSE)
 def _false(tracer: Tracer) -> bool:
     return False
+
+
+@model(tracing_names.DISPATCH_MODE_COUNT)
+def _no_dispatch_modes(tracer: Tracer) -> int:
+    return 0
 
 
 @model(torch.autograd.profiler.record_function)

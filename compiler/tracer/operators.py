@@ -179,7 +179,7 @@ def truth(tracer: Tracer, value: Any = False) -> bool:
     if kind in SCALARS or kind is tuple:
         return bool(value)
     if kind is FakeTensor:
-        return natively(bool, tracer.tensors.value_of(value))
+        return tracer.tensors.truth(value)
     if kind is torch.SymInt:
         return tracer.numbers.simplify(value != 0)
     if _is_simple(value):

@@ -54,6 +54,7 @@ class Outside:
         self._loaded: dict[Source, Any] = {}
         self._guarded: set[tuple] = set()
         self._compared: dict[int, Known] = {}
+        self.every_tensor_matters = False  # one has been given new memory, so no other may be the same object
         self._unused: dict[Source, list[int]] = {}
 
     def guard(self, check: Check, source: Source, expected: Any = None, topic: str = "") -> None:
@@ -241,6 +242,8 @@ class Outside:
             if known.touched:
                 by_type[type(known.real)].append(known)
         groups = [list(self._compared.values())]
+        if self.every_tensor_matters:
+            groups.append([known for known in self.known.values() if self._tracer.is_tensor(known.value)])
         for peers in by_type.values():
             written = [known for known in peers if known.written]
             keys = {key for known in written for key in known.writes}

@@ -47,6 +47,7 @@ class GraphInput:
     source: Source
     real: Any
     tensor: TensorInput | None = None
+    memory: int = 0  # the storage of its fake
 
 
 class _Call:
@@ -66,11 +67,16 @@ class Recorder:
         self.graph = fx.Graph()
         self.inputs: list[GraphInput] = []
         self.operations = 0
-        self.written: set[int] = set()  # storages
+        self.written: list[int] = []  # storages, in order
+        self.allocated: list[int] = []
+        self.region_nodes: list[fx.Node] = []  # since the innermost region was opened
+        self._regions = 0
+        self.has_autocast = False  # some op has run under it
         self.uses_offsets = False
-        self.region: int | None = None  # the call of `checkpoint` that is being traced
+        self.checkpoint: int | None = None  # the call of `checkpoint` that is being traced
         self.entry_modes = self.modes = self._graph_modes = tracing_modes.current_modes()
         self._nodes: dict[int, tuple[FakeTensor, fx.Node]] = {}
+        self._lost: dict[int, FakeTensor] = {}  # made inside a region, and not among its results
         self._input_of: dict[int, GraphInput] = {}
         self._numbers: dict[Any, fx.Node] = {}  # by sympy expression
         self._symbol_makers: dict[Any, tuple[str, fx.Node, int]] = {}
@@ -80,7 +86,7 @@ class Recorder:
         node = self._placeholder(tensor.source, fake)
         node.meta["parameter"] = isinstance(tensor.real, torch.nn.Parameter) or self._tracer.is_buffer(tensor.source)
         self._nodes[id(fake)] = fake, node
-        self.inputs.append(GraphInput(node, tensor.source, tensor.real, tensor))
+        self.inputs.append(GraphInput(node, tensor.source, tensor.real, tensor, tracing_fakes.storage_id(fake)))
         self._input_of[id(fake)] = self.inputs[-1]
         for method, numbers in (("size", tensor.shape), ("stride", tensor.strides)):
             for dim, number in enumerate(numbers):
@@ -103,6 +109,8 @@ class Recorder:
         return self._input_of.get(id(fake))
 
     def node_of(self, fake: FakeTensor) -> fx.Node:
+        if id(fake) in self._lost:
+            raise GiveUp("effects", "a custom Function or a transformed function")
         return self._nodes[id(fake)][1]
 
     def bind(self, fake: FakeTensor, node: fx.Node) -> None:
@@ -125,7 +133,8 @@ class Recorder:
         """Add a call of a function, or of the tensor method that `target` names, and give its fake result."""
         name = name or (target if type(target) is str else target.__name__)
         function = getattr(torch.Tensor, target) if type(target) is str else target
-        call = _Call(takes_floats=bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
+        self._tracer.modes.before_op(name)
+        call = _Call(takes_floats=not self._regions and bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
         while True:
             fake_args = self._for_fakes(tuple(args), call)
             fake_kwargs = {key: self._for_fakes(value, call) for key, value in kwargs.items()}
@@ -148,7 +157,10 @@ class Recorder:
         if not _is_graph_value(result):
             self._tracer.touch()
             raise Break("tensor-kind" if type(result) is FakeTensor else "value", f"the result of {name}")
-        self.written.update(map(tracing_fakes.storage_id, written))
+        self.written += map(tracing_fakes.storage_id, written)
+        older = set(map(tracing_fakes.storage_id, call.tensors))
+        made = [item for item in (result if isinstance(result, tuple | list) else [result]) if type(item) is FakeTensor]
+        self.allocated += set(map(tracing_fakes.storage_id, made)) - older
         self.uses_offsets |= "as_strided" in name
         self.sync_modes()
         kind = "call_method" if type(target) is str else "call_function"
@@ -170,13 +182,42 @@ class Recorder:
     ) -> fx.Node:
         node = self.graph.create_node(kind, target, args, kwargs, name and re.sub(r"\W", "_", name))
         node.meta.update(val=value, location=self._tracer.location(), module=self._tracer.scope())
-        if self.region is not None:
-            node.meta["checkpoint"] = self.region
+        if self.checkpoint is not None:
+            node.meta["checkpoint"] = self.checkpoint
+        self.region_nodes.append(node)
         return node
+
+    def _add_number(self, kind: str, target: Any, args: tuple) -> fx.Node:
+        """Arithmetic on sizes belongs to no region, because its nodes are shared."""
+        self.add(kind, target, args, {}, None)
+        return self.region_nodes.pop()
+
+    @property
+    def in_region(self) -> bool:
+        return self._regions > 0
+
+    def open_region(self, modes: tracing_modes.Modes) -> tuple:
+        outer = (self.region_nodes, self.modes, self._graph_modes)
+        self.region_nodes, self.modes, self._graph_modes = [], modes, modes
+        self._regions += 1
+        tracing_modes.switch_modes(*modes)
+        self._tracer.touch()
+        return outer
+
+    def close_region(self, outer: tuple) -> None:
+        self.region_nodes, self.modes, self._graph_modes = outer
+        self._regions -= 1
+        tracing_modes.switch_modes(*self.modes)
+
+    def forget(self, erased: set[fx.Node]) -> None:
+        self._lost.update(
+            {key: self._nodes.pop(key)[0] for key, (_, node) in list(self._nodes.items()) if node in erased}
+        )
 
     def sync_modes(self, modes: tracing_modes.Modes | None = None) -> None:
         """Switch the graph's modes to the program's. Done only before an op, so that idle switches leave no nodes."""
         modes = modes or self.modes
+        self.has_autocast |= bool(modes.autocast)
         if modes != self._graph_modes:
             self._graph_modes = modes
             self.add("call_function", tracing_modes.switch_modes, tuple(modes), {}, None)
@@ -250,7 +291,7 @@ class Recorder:
     def _for_graph(self, value: Any, call: _Call) -> Any:
         kind = type(value)
         if kind is FakeTensor:
-            return self._nodes[id(value)][1]
+            return self.node_of(value)
         if kind is float and id(value) in call.floats:
             return self._numbers[tracing_fakes.symbol_of(self._tracer.numbers.float_symbol(call.floats[id(value)]))]
         if kind is torch.SymInt:
@@ -280,7 +321,7 @@ class Recorder:
         if expression.is_Symbol:
             method, tensor, dim = self._symbol_makers[expression]
             with self.graph.inserting_after(self._first_operation):  # before any op can reshape the input in place
-                node = self.add("call_method", method, (tensor, dim), {}, None)
+                node = self._add_number("call_method", method, (tensor, dim))
         else:
             function, terms = _SYMBOLIC_OPERATORS.get(type(expression).__name__), expression.args
             if expression.is_Pow and terms[1].is_Integer and terms[1] > 0:
@@ -288,7 +329,7 @@ class Recorder:
             operands = [self._expression_node(term) for term in terms] if function else [None]
             if any(operand is None for operand in operands):
                 return None
-            node = functools.reduce(lambda *pair: self.add("call_function", function, pair, {}, None), operands)
+            node = functools.reduce(lambda *pair: self._add_number("call_function", function, pair), operands)
         self._numbers[expression] = node
         return node
 

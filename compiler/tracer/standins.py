@@ -4,12 +4,14 @@ They are ordinary Python: after a break, concrete mode may finish one of them on
 """
 
 import builtins
+import collections
 import contextlib
 import copyreg
 import functools
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,6 +70,45 @@ def _methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return functools.partial(call_method, name, args, kwargs)
 
 
+@stands_for(operator.concat)
+def _concat(left: Any, right: Any, /) -> Any:
+    return left + right
+
+
+@stands_for(os.fspath)
+def _fspath(path: Any) -> Any:
+    return path if isinstance(path, str | bytes) else path.__fspath__()
+
+
+@stands_for(vars(collections)["_count_elements"])
+def _count_elements(counts: Any, iterable: Any, /) -> None:
+    for item in iterable:
+        counts[item] = counts.get(item, 0) + 1
+
+
+@stands_for(functools.cached_property.__get__)
+def _cached_property(self: Any, instance: Any, owner: Any = None) -> Any:
+    """Without the lock that Python 3.11 takes, and that later versions dropped."""
+    if instance is None:
+        return self
+    if self.attrname not in instance.__dict__:
+        instance.__dict__[self.attrname] = self.func(instance)
+    return instance.__dict__[self.attrname]
+
+
+class Compared:
+    def __init__(self, compare: Callable[[Any, Any], Any], obj: Any) -> None:
+        self.compare, self.obj = compare, obj
+
+    def __lt__(self, other: "Compared") -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+
+@stands_for(functools.cmp_to_key)
+def _cmp_to_key(mycmp: Callable[[Any, Any], Any]) -> Any:
+    return functools.partial(Compared, mycmp)
+
+
 def drain(iterable: Any, kind: type) -> Any:
     items = [item for item in iterable]  # noqa: C416 (`list` is what this stands for)
     return items if kind is list else kind(items)
@@ -80,11 +121,11 @@ def next_or_done(iterator: Any) -> Any:
         return DONE
 
 
-def resume_once(generator: Any, default: Any) -> Any:
+def resume_once(generator: Any, *default: Any) -> Any:
     for item in generator:
         return item
-    if default is not ABSENT:
-        return default
+    if default:
+        return default[0]
     raise StopIteration() if generator.result is None else StopIteration(generator.result)
 
 
@@ -319,10 +360,10 @@ def _dropwhile(predicate: Any, iterable: Any, /) -> Iterator:
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator:
     iterators = [iter(iterable) for iterable in iterables]
     while True:
-        items = [next(iterator, DONE) for iterator in iterators]
-        if all(item is DONE for item in items):
+        items = [next(iterator, ABSENT) for iterator in iterators]
+        if all(item is ABSENT for item in items):
             return
-        yield tuple([fillvalue if item is DONE else item for item in items])
+        yield tuple([fillvalue if item is ABSENT else item for item in items])
 
 
 @stands_for(itertools.groupby)

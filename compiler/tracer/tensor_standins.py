@@ -15,6 +15,10 @@ def scaled_update(name: str, target: Any, first: Any, second: Any, scale: Any) -
     return target.add_(step) if name.endswith("_") else target + step
 
 
+def scaled_updates(name: str, targets: list, firsts: list, seconds: list, scales: Any) -> list:
+    return [scaled_update(name, *operands) for operands in zip(targets, firsts, seconds, scales, strict=True)]
+
+
 @stands_for(tracing_names.optimizer_step_value)
 def _step_value(step: Any) -> Any:
     """Eager reads the step into a Python float, so the bias corrections are worked out in float64."""
@@ -38,3 +42,56 @@ def _check_all(kind: type, condition: Any, message: Any = None) -> None:
         assert_in_graph(condition.all())
     elif not (condition.all() if isinstance(condition, torch.Tensor) else condition):
         raise kind(message() if callable(message) else message or "Expected cond to be True, but got False.")
+
+
+class FunctionContext:
+    """The `ctx` of a custom Function."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple = ()
+        self.saved_variables: tuple = ()
+        self.non_differentiable: tuple = ()
+        self.dirty: tuple = ()
+        self.materializes = True
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = self.saved_variables = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Only forward-mode autograd reads these, and nothing is compiled under it."""
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.non_differentiable = tensors
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self.dirty = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materializes = value
+
+
+def run_forward(function: Any, context: FunctionContext, args: tuple) -> Any:
+    if function.setup_context is torch.autograd.Function.setup_context:
+        return function.forward(context, *args)
+    results = function.forward(*args)
+    function.setup_context(context, args, results)
+    return results
+
+
+def without_grad(function: Any, context: FunctionContext, args: tuple) -> Any:
+    with torch.no_grad():
+        return run_forward(function, context, args)
+
+
+@stands_for(tracing_names.GROUP_TENSORS)
+def _group_by_device_and_dtype(tensorlistlist: list, with_indices: bool = False) -> dict:
+    groups: dict = {}
+    for position, first in enumerate(tensorlistlist[0]):
+        columns, positions = groups.setdefault((first.device, first.dtype), ([[] for _ in tensorlistlist], []))
+        for column, tensors in zip(columns, tensorlistlist):
+            if tensors:
+                column.append(tensors[position])
+        if with_indices:
+            positions.append(position)
+    return groups

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from compiler.bridge import tracing_fakes, tracing_names
+from compiler.bridge import tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
-from compiler.tracer import arrays, attributes, dicts, tensor_standins
+from compiler.tracer import arrays, attributes, dicts, foresight, tensor_standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
@@ -117,6 +117,13 @@ class Tensors:
             known.writes[name], known.written = value, True
             known.touched.add(name)
             tracer.outside.effect(setattr, fake, name, value)
+        elif name == "data" and type(value) is FakeTensor and self._may_swap_data(fake, value):
+            data = tracer.recorder.record(getattr, (value, "data"), {}, "data")
+            fake.data = data
+            tracer.recorder.bind(fake, tracer.recorder.node_of(data))
+            if known is not None:
+                tracer.outside.every_tensor_matters = True
+                tracer.outside.effect(setattr, fake, name, data)
         elif name == "requires_grad" and value is fake.requires_grad and fake.is_leaf:
             self._autograd_attribute(fake, "is_leaf")
         elif type(tracer.lookup(self.kind_of(fake), name)) in C_FIELDS:
@@ -124,12 +131,25 @@ class Tensors:
         else:
             attributes.store(tracer, fake, name, value)
 
-    def value_of(self, fake: FakeTensor, reader: str | None = None) -> torch.Tensor:
+    def _may_swap_data(self, fake: FakeTensor, value: FakeTensor) -> bool:
+        """A compiled backward may have kept the tensor for its old values, so this is only for graphs without one."""
+        recorder = self._tracer.recorder
+        is_static = self._tracer.fakes.shape_env is None
+        return not (recorder.modes.grad or recorder.entry_modes.grad) and is_static and _same_geometry(fake, value)
+
+    def value_of(self, fake: FakeTensor, reader: str) -> torch.Tensor:
         """The real value of a tensor that was computed from constants alone. For any other, this is a break."""
-        value = tracing_fakes.known_value(fake)
+        value = foresight.constant_value(self._tracer, fake)
         if value is None:
-            raise Break("branch") if reader is None else Break("value", reader)
+            raise Break("value", reader)
         return value
+
+    def truth(self, fake: FakeTensor) -> bool:
+        value = foresight.constant_value(self._tracer, fake)
+        truth = foresight.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
+        if truth is None:
+            raise Break("branch")
+        return truth
 
     def as_number(self, value: Any) -> Any:
         return natively(self.value_of(value, "a function of math").item) if type(value) is FakeTensor else value
@@ -308,6 +328,13 @@ def _scaled_update(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> 
     if type(kwargs.get("value")) is FakeTensor and len(args) == 3 and len(kwargs) == 1:
         return tracer.interpret(tensor_standins.scaled_update, (name, *args, kwargs["value"]), {})
     return tracer.tensors.call(name, function if type(function) is type(torch.add) else name, args, kwargs)
+
+
+@model_each(*tracing_names.SCALED_UPDATES_OF_LISTS)
+def _scaled_updates(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 4 and type(args[3]) is FakeTensor:
+        return tracer.interpret(tensor_standins.scaled_updates, (function.__name__, *args), {})
+    return _call_function(function, tracer, *args, **kwargs)
 
 
 @model_each(torch.add, torch.sub, *[getattr(torch.Tensor, name) for name in ("add", "add_", "sub", "sub_")])

@@ -4,7 +4,7 @@ import functools
 import os
 import sysconfig
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,17 @@ from compiler.bytecode.machine import NO_KEYWORDS, Machine, Raised, Unread
 from compiler.guards.checks import Check
 from compiler.guards.sources import Source
 from compiler.records.location import Location
-from compiler.tracer import attributes, autograd, builtin_models, calls, dicts, iteration, libraries, operators
+from compiler.tracer import (
+    attributes,
+    autograd,
+    builtin_models,
+    calls,
+    dicts,
+    iteration,
+    libraries,
+    operators,
+    transforms,
+)
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.inputs import Inputs
 from compiler.tracer.metadata import Metadata
@@ -32,7 +42,7 @@ from compiler.tracer.recorder import Recorder
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
-_REGISTERED_ON_IMPORT = (autograd, builtin_models)
+_REGISTERED_ON_IMPORT = (autograd, builtin_models, transforms)
 
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame

@@ -1,9 +1,10 @@
-"""Which locals a routine may still read. A dead tensor need not be an output of the graph at a break."""
+"""Questions about the paths through a routine: which locals it may still read, and where it can only raise."""
 
 from compiler.bytecode.instructions import Op, Routine, falls_through, jump_target
 
 # Code that names one of these can read any of its locals.
 _INTROSPECTION = frozenset({"locals", "vars", "eval", "exec", "dir", "breakpoint", "set_trace"})
+_LONGEST_RAISE = 150  # instructions: enough to format a long message, and too few to hold real work
 _READS = (Op.LOAD, Op.TAKE, Op.MAKE_CELL, Op.LOAD_CELL, Op.STORE_CELL)
 
 
@@ -37,3 +38,21 @@ def _live_masks(routine: Routine) -> list[int]:
             if mask | always != masks[index]:
                 masks[index], changed = mask | always, True
     return masks
+
+
+def always_raises(routine: Routine, index: int) -> bool:
+    """Whether every path from instruction `index` reaches a `raise` statement, with no loop on the way."""
+    pending, seen = [index], set()
+    while pending:
+        index = pending.pop()
+        instruction = routine.instructions[index]
+        if index in seen or instruction.op is Op.RAISE:
+            continue
+        seen.add(index)
+        target = jump_target(instruction)
+        if instruction.op in (Op.RETURN, Op.YIELD, Op.RERAISE) or (target is not None and target <= index):
+            return False
+        if len(seen) > _LONGEST_RAISE:
+            return False
+        pending += ([] if target is None else [target]) + ([index + 1] if falls_through(instruction) else [])
+    return True

@@ -1,0 +1,231 @@
+"""What the forward methods of real models do, besides calling ops, stays in one graph."""
+
+import collections
+import copy
+import functools
+import inspect
+import logging
+import math
+import numbers
+import os
+import re
+import threading
+import typing
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Variable
+
+import compiler
+from tests.programs import assert_one_graph, assert_same, compare
+
+IDIOMS = []
+LOGGER = logging.getLogger(__name__)
+WEIGHTS = np.linspace(0, 1, 3, dtype=np.float32)
+LINEAR = nn.Linear(3, 3)
+REGISTRY = weakref.WeakKeyDictionary({LINEAR: 3})
+LOCAL = threading.local()
+LOCAL.gain = 2
+NORMED = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))
+STACK = nn.Sequential(collections.OrderedDict(a=nn.Linear(3, 3), b=nn.ReLU(), c=nn.Linear(3, 1)))
+PARTS = nn.ModuleDict(
+    {"layers": nn.ModuleList([nn.Tanh(), nn.Linear(3, 3)]), "gains": nn.ParameterList([torch.ones(3)])}
+)
+
+
+def idiom(function):
+    IDIOMS.append(function)
+    return function
+
+
+@functools.lru_cache
+def cached_table(size):
+    return torch.arange(float(size))
+
+
+@torch.jit.script_if_tracing
+def scripted_if_tracing(x):
+    return x.sigmoid()
+
+
+@idiom
+def math_and_numpy_scalars(x):
+    scale = np.sqrt(x.size(-1)) * np.pi / math.log(10) + np.prod(x.shape) + int(np.ceil(2.5)) + np.float32(2)
+    return x / scale, np.log(2) * x, x * np.finfo(np.float32).eps, x.clamp(min=torch.finfo(x.dtype).min), scale
+
+
+@idiom
+def numpy_tables(x):
+    table = np.zeros((2, 3), dtype="float32")
+    table[:, ::2] = np.sin(np.arange(2))[:, None]
+    rows = torch.tensor([np.cos(n) for n in range(3)])
+    return x + torch.from_numpy(table) + torch.from_numpy(WEIGHTS) + torch.FloatTensor(table * WEIGHTS), rows, table
+
+
+@idiom
+def legacy_constructors(x):
+    mask = Variable(torch.Tensor(2, 3).fill_(1)) + torch.LongTensor([1, 2, 3]).type_as(x) + x.new(2, 3).zero_()
+    kinds = x.type(), isinstance(x, torch.FloatTensor), isinstance(x, Variable), x.is_cuda, x.get_device()
+    return mask, x.type(torch.DoubleTensor), x.type("torch.LongTensor"), x.data.new([1.5]), x.to(float), kinds
+
+
+@idiom
+def small_constant_tensors(x):
+    depth = torch.sqrt(torch.tensor(x.shape[-1], dtype=torch.float32))
+    count = int(torch.prod(torch.tensor(x.shape)))
+    return x / depth, x.view(count), torch.tensor([x.sum(), x.mean()]), torch.as_tensor(x), torch.tensor(3).item()
+
+
+@idiom
+def indexing_and_writes(x):
+    y = x.clone()
+    y[y < 0] = 0
+    y[0, [0, 2]] += 1
+    y[..., None, 1:] *= 2
+    y.data[1] = 5
+    return y, x[range(2), [0, 1]], x[torch.arange(2)], x.T.mT, [row.sum() for row in x], len(x), x.shape[:1] + (3,)
+
+
+@idiom
+def modules_made_on_the_way(x):
+    return nn.Softmax(dim=-1)(nn.Sequential(nn.ReLU(), nn.Dropout(0.0))(x)), nn.MSELoss(reduction="sum")(x, x * 2)
+
+
+@idiom
+def containers_of_modules(x):
+    for name, layer in STACK[:2].named_children():
+        x = layer(x) * len(name)
+    for layer in reversed(PARTS["layers"]):
+        x = layer(x)
+    return STACK[-1](x * PARTS.gains[0]), list(PARTS.keys()), NORMED(x)
+
+
+@idiom
+def walking_parameters(x):
+    penalty = sum(parameter.square().sum() for parameter in STACK.parameters())
+    kinds = [type(module).__name__ for module in STACK.modules()]
+    return x.to(next(STACK.parameters()).device) + penalty, kinds, list(STACK.state_dict())
+
+
+@idiom
+def introspection(x):
+    names = list(inspect.signature(LINEAR.forward).parameters)
+    kinds = inspect.isfunction(F.relu), inspect.isclass(nn.ReLU), isinstance(2.0, numbers.Number), torch.is_tensor(x)
+    return getattr(F, "relu")(x), names, kinds, isinstance([], typing.List), LINEAR.__class__.__name__  # noqa: B009, UP006
+
+
+@idiom
+def copies(x):
+    state = {"sizes": [1, 2], "x": x * 2}
+    deep = copy.deepcopy(state)
+    deep["sizes"].append(3)
+    deep["x"].add_(1)
+    return state, deep, copy.copy(state["sizes"])
+
+
+@idiom
+def patterns_versions_and_environment(x):
+    factor = int(re.match(r"scale_(\d+)", "scale_4").group(1)) + len(re.compile("a+").findall("aa b a"))
+    recent = torch.__version__ >= "2.0" and int(torch.__version__.split(".")[0]) >= 2
+    return x * factor, recent, os.environ.get("NO_SUCH_VARIABLE", "0"), torch.cuda.is_available()
+
+
+@idiom
+def caches_and_weak_references(x):
+    return x + cached_table(3) * REGISTRY[LINEAR], scripted_if_tracing(x)
+
+
+@idiom
+def thread_locals(x):
+    return x * LOCAL.gain + getattr(LOCAL, "absent", 1)
+
+
+@idiom
+def logging_that_is_switched_off(x):
+    LOGGER.debug("x is %s", x)
+    LOGGER.info(f"shape {x.shape}")
+    return x + 1
+
+
+@idiom
+def modes(x):
+    with torch.no_grad(), torch.profiler.record_function("part"):
+        frozen = LINEAR(x)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        low = LINEAR(x)
+        with torch.autocast("cpu", enabled=False):
+            high = LINEAR(x)
+    return frozen, low, high, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+
+@idiom
+def assertions_on_tensors(x):
+    torch._assert(x.shape[0] == 2, "rows")
+    torch._check(x.ndim == 2)
+    if not (x > -5).all() or x.isnan().any() or x.max() > 100:
+        raise ValueError(f"too large: {x.max()}")
+    return F.normalize(x), torch.einsum("ij,kj->ik", x, x), F.pad(x, (1, 1)), F.interpolate(x[None], scale_factor=2.0)
+
+
+@idiom
+def distributions(x):
+    normal = torch.distributions.Normal(x, x.abs() + 1)
+    return normal.log_prob(x * 2), normal.entropy(), torch.distributions.Categorical(logits=x).probs
+
+
+@idiom
+def attributes_on_tensors(x):
+    y = x * 2
+    y.tag = "doubled"
+    return y, y.tag, hasattr(x, "tag"), x.grad, x.requires_grad
+
+
+@idiom
+def initialisers_and_operators(x):
+    y = nn.init.constant_(torch.empty(3), 2.0)
+    return torch.ops.aten.add.Tensor(x, y), torch.ops.aten.relu(x), torch.linalg.norm(x), torch.special.erf(x), x.norm()
+
+
+@pytest.mark.parametrize("function", IDIOMS, ids=lambda function: function.__name__)
+def test_idiom_is_one_graph(function):
+    assert_one_graph(compare(function, fullgraph=True))
+
+
+def test_warnings_and_log_records_come_at_every_call_from_the_users_line(caplog):
+    def function(x):
+        warnings.warn("old", DeprecationWarning, stacklevel=1)
+        LOGGER.warning("rows: %d", x.shape[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.warn("hidden", stacklevel=1)
+        return x + 1
+
+    fast = compiler.compile(function, backend="eager", fullgraph=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.resetwarnings()
+        warnings.simplefilter("always")
+        fast(torch.ones(2))
+        fast(torch.ones(2))
+    first = function.__code__.co_firstlineno
+    assert [(str(item.message), item.filename, item.lineno) for item in caught] == [("old", __file__, first + 1)] * 2
+    assert [(record.getMessage(), record.lineno) for record in caplog.records] == [("rows: 2", first + 2)] * 2
+
+
+def test_warning_that_a_filter_turns_into_an_error_is_raised_in_its_place():
+    def function(x):
+        try:
+            warnings.warn("old", FutureWarning, stacklevel=1)
+        except FutureWarning:
+            return x - 1
+        return x + 1
+
+    fast = compiler.compile(function, backend="eager")
+    for action in ("ignore", "error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter(action, FutureWarning)
+            assert_same(fast(torch.ones(2)), function(torch.ones(2)))

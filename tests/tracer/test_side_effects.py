@@ -1,0 +1,170 @@
+"""Writes to objects that existed before the call happen once, in order, and only when the graph has run."""
+
+import collections
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import compiler
+from tests.programs import assert_compiled, assert_one_graph, assert_same, compare, compilations
+
+COUNTER = 0
+
+
+def test_every_kind_of_container_is_written_as_in_eager():
+    def function(x, items, table, members, window, ordered, groups, holder):
+        items.append(x * 2)
+        items[0], items[-2] = items[-2], items[0]
+        items += [len(items)]
+        table["new"] = table.pop("old") + 1
+        table.update(last=list(table))
+        members.add(3)
+        members -= {1}
+        window.append(window.popleft())
+        ordered.move_to_end("a")
+        groups["fresh"].append(x + 1)
+        holder.value, holder.previous = x.sum(), holder.value
+        del holder.gone
+        return len(items), 3 in members, list(ordered), hasattr(holder, "gone")
+
+    def make():
+        containers = (
+            [1, 2],
+            {"old": 1, "kept": 2},
+            {1, 2},
+            collections.deque([1, 2], 3),
+            collections.OrderedDict(a=1, b=2),
+        )
+        return torch.ones(2), *containers, collections.defaultdict(list), types.SimpleNamespace(value=0, gone=1)
+
+    assert_one_graph(compare(function, make, fullgraph=True))
+
+
+def test_log_that_only_grows_does_not_recompile():
+    log = []
+    fast = compiler.compile(lambda x: log.append(x * 2), backend="eager", fullgraph=True)
+    for n in range(12):
+        fast(torch.full((1,), float(n)))
+    assert [item.item() for item in log] == [2.0 * n for n in range(12)]
+    assert compilations(compiler.report(fast)) == 1
+
+
+@pytest.mark.parametrize("make", [list, dict, types.SimpleNamespace])
+def test_two_arguments_become_one_object(make):
+    def function(x, first, second):
+        if make is list:
+            first.append(1)
+            return x + len(second)
+        if make is dict:
+            first["k"] = 1
+            return x + second.get("k", 0)
+        first.k = 1
+        return x + getattr(second, "k", 0)
+
+    report = compare(function, lambda: (torch.ones(1), make(), make()), lambda: (torch.ones(1), *[make()] * 2))
+    assert [row["kind"] for row in report.table("recompiles")] == ["aliasing"]
+
+
+def test_class_attribute_and_buffer_are_rebound():
+    class Running(nn.Module):
+        calls = 0
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(3))
+
+        def forward(self, x):
+            Running.calls += 1
+            self.mean = 0.5 * self.mean + x
+            self.last = {"calls": self.calls}
+            return x - self.mean
+
+    model = Running()
+    fast = compiler.compile(model, backend="eager", fullgraph=True)
+    results = [fast(torch.ones(3))[0].item() for _ in range(12)]
+    assert results[:3] == [0, -0.5, -0.75]
+    assert (Running.calls, model.last, list(model.state_dict())) == (12, {"calls": 12}, ["mean"])
+    assert compilations(compiler.report(fast)) == 2
+
+
+def test_callers_iterator_advances_by_what_was_taken():
+    def function(x, steps):
+        return x * next(steps) + next(steps, 100)
+
+    fast, steps = compiler.compile(function, backend="eager", fullgraph=True), iter([2, 3, 4, 5, 6])
+    assert [fast(torch.ones(()), steps).item() for _ in range(3)] == [5, 9, 106]
+    assert list(steps) == []
+
+
+def test_data_of_a_tensor_is_replaced():
+    def function(x, weight):
+        old = weight.data
+        weight.data = weight.data.clamp(max=1)
+        return x * weight, old
+
+    with torch.no_grad():
+        assert_one_graph(compare(function, lambda: (torch.ones(3), nn.Parameter(torch.arange(3.0))), backend="auto"))
+
+
+def test_module_hooks_of_every_kind():
+    def run(compile):
+        torch.manual_seed(0)
+        model, log = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1)), []
+        model.register_forward_pre_hook(lambda module, args: (args[0] * 2,))
+        model[0].register_forward_hook(lambda module, args, kwargs, out: log.append(out), with_kwargs=True)
+        model[1].register_forward_hook(lambda module, args, out: out + 1, always_call=True)
+        model[2].register_full_backward_hook(lambda module, inputs, outputs: log.append(inputs[0]))
+        model[2].register_full_backward_pre_hook(lambda module, outputs: (outputs[0] * 3,))
+        handle = nn.modules.module.register_module_forward_hook(lambda module, args, out: log.append(type(module)))
+        fast = compile(model)
+        with handle:
+            fast(torch.ones(3, 2)).sum().backward()
+        return [log, [parameter.grad for parameter in model.parameters()]], fast
+
+    (got, fast), (want, _) = run(compiler.compile), run(lambda model: model)
+    assert_same(got, want)
+    assert_compiled(compiler.report(fast))
+
+
+def bump_if_compiling():
+    global COUNTER
+    if torch._utils.is_compiling():
+        COUNTER += 1
+
+
+class Counting(nn.Module):
+    def __init__(self, mode):
+        super().__init__()
+        self.mode = mode
+        self.register_forward_pre_hook(lambda module, args: bump_if_compiling() if module.mode == 5 else None)
+
+    def forward(self, x):
+        global COUNTER
+
+        def asking():
+            yield torch._utils.is_compiling()
+
+        if self.mode == 2:
+            bump_if_compiling()
+        elif self.mode == 3:
+            (lambda: bump_if_compiling())()
+        elif self.mode == 4:
+            COUNTER += sum(asking())
+        elif self.mode != 5 and torch._utils.is_compiling():
+            if self.mode == 6:
+                compiler.graph_break()
+            COUNTER += 1
+        return x + 1
+
+
+@pytest.mark.parametrize("mode", range(1, 7))
+def test_global_counter_under_is_compiling(mode):
+    global COUNTER
+    COUNTER = 0
+    fast = compiler.compile(Counting(mode), backend="eager", fullgraph=mode != 6)
+    for expected in range(1, 13):
+        fast(torch.ones(2))
+        assert expected == COUNTER
+    assert_compiled(compiler.report(fast))
