@@ -17,6 +17,7 @@ from compiler.driver.backend_rows import record_backend, record_interpreted
 from compiler.driver.built import Built
 from compiler.driver.cpp_backend import build_cpp, lower_for_cpp
 from compiler.driver.launch_settings import LAUNCH_VARIANTS
+from compiler.driver.padding import pad_where_faster
 from compiler.driver.triton_backend import build_triton, describe_for_chip
 from compiler.graph.interpreter import Interpreter
 from compiler.loops.program import Operand
@@ -81,6 +82,7 @@ def compile_aten(graph: GraphModule, options: Options, log: GraphLog) -> AtenPro
             kernels = describe_for_chip(schedule, KNOWN_CHIPS[options.gpu], options.launch)
             log.provide("kernels", lambda: (kernel.row() for kernel in kernels))
         return Interpreter(graph)
+    pad_where_faster(graph, options, log)
     program = build_program(graph, options, Overrides())
     record_backend(graph, program.host, program.built, log)
     log.history.programs[log.graph] = program
