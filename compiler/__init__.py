@@ -1,6 +1,7 @@
 """A PyTorch compiler whose every decision is data."""
 
 from compiler.driver import logs as _logs
+from compiler.driver.behind_dynamo import backend_report
 from compiler.driver.export import export, include_path
 from compiler.driver.interface import compile, mark_dynamic, report, reset
 from compiler.driver.logs import set_logs
@@ -28,6 +29,7 @@ __all__ = [
     "Report",
     "ReportError",
     "ToolchainError",
+    "backend_report",
     "compile",
     "disable",
     "export",

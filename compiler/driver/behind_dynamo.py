@@ -1,0 +1,50 @@
+"""`torch.compile(model, backend="explorer")`: Dynamo captures the graphs, and this compiler takes it from there.
+
+A graph from Dynamo is a Python function of tensors, so it is compiled like any other. What Dynamo puts in a graph
+and our passes cannot take, such as `.item()` on a changing float, then costs a break and not the whole graph.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from compiler.driver.interface import compile, report
+from compiler.records.errors import OptionError
+from compiler.records.history import History
+from compiler.records.report import Report
+
+# The histories of the graphs that Dynamo still holds, in the order of their making.
+_histories: weakref.WeakValueDictionary[str, History] = weakref.WeakValueDictionary()
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The entry point. `torch.compile(options=...)` takes the options of `compiler.compile`."""
+    if mode not in (None, "default", "max-autotune", "max-autotune-no-cudagraphs"):
+        raise OptionError(f'the explorer backend has no mode {mode!r}; it has "default" and "max-autotune"')
+    chosen = {
+        "name": "graph from torch.compile",
+        "dynamic": True if any(isinstance(value, torch.SymInt) for value in example_inputs) else None,
+        "autotune": mode not in (None, "default"),
+    }
+    fast = compile(_forward_of(graph), **(chosen | dict(options or {})))
+    (history,) = report(fast).histories
+    _histories[history.model_id] = history
+    return fast
+
+
+def backend_report() -> Report:
+    """The report of every live graph that `torch.compile(..., backend="explorer")` has handed over."""
+    return Report(list(_histories.values()))
+
+
+def _forward_of(graph: fx.GraphModule) -> Callable[..., Any]:
+    _ = graph.code  # Dynamo's modules write their `forward` only when something asks for it
+    return graph.forward
