@@ -1,0 +1,75 @@
+"""Each shape of loop nest, and each way of reaching memory, at lengths that have both whole vectors and a tail."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from compiler.toolchain.isa import runnable_isas
+from tests.one_graph import compile_and_compare
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES += [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool]
+
+
+@pytest.fixture(params=[isa.name for isa in runnable_isas()], autouse=True)
+def isa(request, monkeypatch):
+    monkeypatch.setenv("COMPILER_CPU_ISA", request.param)
+
+
+def test_every_dtype_is_loaded_masked_transposed_cast_and_stored():
+    def function(tensors):
+        padded = [F.pad(each, (3, 2)) for each in tensors]
+        turned = [each.t().contiguous() for each in tensors]
+        cast = [each.to(other.dtype) for each, other in zip(tensors, tensors[3:] + tensors[:3])]
+        return padded, turned, cast, [each[:, ::3] + each[0, 0] for each in tensors]
+
+    compile_and_compare(function, [(torch.rand(19, 37) * 100 * (torch.rand(19, 37) > 0.3)).to(each) for each in DTYPES])
+
+
+def test_reductions_along_rows_and_down_columns():
+    def function(x, counts, flags, wide):
+        return [
+            (x.sum(dim), x.amin(dim), x.argmax(dim), x.softmax(dim), (x * 0.1 + 1).prod(dim), x.cumsum(dim))
+            + (counts.sum(dim), counts.amax(dim), flags.any(dim), flags.all(dim), wide.var(dim))
+            for dim in (0, 1)
+        ]
+
+    x = torch.randn(21, 37)
+    x[3, 36] = x[20, 5] = torch.nan
+    flags = torch.rand(21, 37) > 0.97
+    flags[4], flags[:, 7] = True, True
+    compile_and_compare(function, x, torch.randint(-9, 9, (21, 37)), flags, torch.randn(21, 37).double())
+
+
+def test_gathers_and_scatters_with_repeated_indices():
+    def function(table, rows, columns):
+        return (
+            table[rows],
+            table.gather(1, columns),
+            torch.zeros_like(table).index_add(0, rows, table[: len(rows)]),
+            table.scatter_add(1, columns, table),
+            table.scatter_add(0, rows[:1, None].expand(9, 37), table),
+            table.scatter_reduce(1, columns, table * 2, "amax"),
+        )
+
+    compile_and_compare(function, torch.randn(9, 37), torch.tensor([8, 0, 8, 3]), torch.randint(37, (9, 20)))
+
+
+def test_half_precision_rounds_exactly_as_eager_does():
+    every_half = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    floats = torch.randint(-(2**31), 2**31, (20011,), dtype=torch.int32).view(torch.float32)
+    near = every_half.float() * (1 + 2.0**-11)  # ties
+
+    def function(every_half, floats, near):
+        narrowed = floats.half(), floats.bfloat16(), near.half(), near[1025].half()
+        return [torch.where(each == each, each.float(), 0).view(torch.int32) for each in (every_half, *narrowed)]
+
+    compile_and_compare(function, every_half, floats, near)
+
+
+def test_integers_wrap_and_divide_without_trapping():
+    def function(small, large, divisors):
+        return small * small + 100, -small, small << 3, large // divisors, large % divisors, small.abs() // -1
+
+    small = torch.arange(-128, 128, 7, dtype=torch.int8)
+    compile_and_compare(function, small, torch.arange(-18, 19) * 2**58, torch.tensor([3, -4, -1, 7]).repeat(10)[:37])
