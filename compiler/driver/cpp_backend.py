@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch.fx import GraphModule
 
+from compiler.codegen.attribution import Attribution
 from compiler.codegen.cpp.library import CppFunction, generate, split_into_files, translation_unit
 from compiler.codegen.cpp.vectorise import VARIANTS
 from compiler.codegen.routines.builds import routines_are_used, start_routines
@@ -42,6 +43,10 @@ def build_cpp(schedule: Schedule, variants: Mapping[Kernel, int] | None = None) 
     functions, launches = generate(schedule.kernels, native_isa().vector_bytes, torch.get_num_threads(), chosen)
     files = split_into_files(functions, usable_cores())
     builds = [Build(translation_unit([function.code for function in file])) for file in files]
+    for build in builds:
+        build.start()
+    attribution = Attribution(schedule.program)
+    commented = {function.name: function.commented(attribution) for function in functions}
     finish_builds([*builds, trampoline])
 
     cached = all(build.cached for build in builds) and all(each.cached or each.loaded for each in routines.values())
@@ -52,11 +57,11 @@ def build_cpp(schedule: Schedule, variants: Mapping[Kernel, int] | None = None) 
         built.functions |= {function.entry: bind(library, function.entry) for function in file}
     built.functions |= {f"ce_{name}": bind(build.load(), f"ce_{name}") for name, build in routines.items()}
     sources = {function.name: translation_unit([each.code for each in file]) for file in files for function in file}
-    built.kernels = [_described(function, sources[function.name]) for function in functions]
+    built.kernels = [_described(function, commented[function.name], sources[function.name]) for function in functions]
     return built
 
 
-def _described(function: CppFunction, file: str) -> BuiltKernel:
+def _described(function: CppFunction, source: str, file: str) -> BuiltKernel:
     """The assembly is made only when it is asked for, and for a whole file at a time."""
     measured = functools.cache(lambda: cpu_resources(file, function.name))
 
@@ -64,6 +69,4 @@ def _described(function: CppFunction, file: str) -> BuiltKernel:
         figures = measured()
         return {"registers": figures.registers, "spill_bytes": figures.spill_bytes, "vector_bits": function.vector_bits}
 
-    return BuiltKernel(
-        function.name, "cpu", function.source, function.kernels, resources, lambda: {"asm": measured().assembly}
-    )
+    return BuiltKernel(function.name, "cpu", source, function.kernels, resources, lambda: {"asm": measured().assembly})

@@ -8,7 +8,7 @@ from compiler.loops.index import Atom, Axis, Indirect, Size, Symbol, axes_of, de
 from compiler.loops.program import Array, Check, Input, LibraryCall, Operand
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.draft import Draft
-from compiler.schedule.group import Group, Member, renamed
+from compiler.schedule.group import Group, Member
 from compiler.schedule.kernel import Accumulator, Buffer, Call, Kernel, Region, Step, Store, Sweep, Verify
 from compiler.schedule.order_loops import Touch, join_loops, order_loops
 from compiler.schedule.place_operands import given_strides
@@ -125,11 +125,15 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
     totals: dict[tuple[str, Expr], Accumulator] = {}
     into_inputs: list[Store] = []
 
-    def on_read(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
+    # Joined loops are right for whole offsets, not for each coordinate, so the offsets are formed first.
+    def by_offset(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
         if source in values:
-            return values[source]
+            return ops.read(source, coords, mask)
         buffer = memory.buffer(source)
         return ops.read(buffer, (flatten(coords, buffer.strides),), mask)
+
+    def on_read(source: Array | Buffer, coords: tuple[Size, ...], mask: Expr) -> Expr:
+        return values[source] if isinstance(source, Array) else ops.read(source, coords, mask)
 
     def sweep(number: int) -> Sweep:
         kernel.sweeps += [Sweep() for _ in range(len(kernel.sweeps), number + 1)]
@@ -137,16 +141,17 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
 
     for array, member in group.members.items():
         stage = member.stage
-        loops = {axis: renamed(index, renaming) for axis, index in member.axes.items()}
-        rewriter = Rewriter(loops, on_read)
-        value = rewriter.value(stage.body)
+        addressed, rewriter = Rewriter(member.axes, by_offset), Rewriter(renaming, on_read)
+        value = rewriter.value(addressed.value(stage.body))
         ready[array] = max((ready[source] for source in stage.sources if source in ready), default=0)
         if stage.kind in ("reduce", "scan"):
             assert stage.combine is not None
             running = stage.kind == "scan"
             axes = frozenset(kernel.outer + kernel.inner if running else kernel.outer)
             if (stage.combine, value) not in totals:  # `x.mean(0)` and `x.std(0)` need the same sum
-                totals[stage.combine, value] = Accumulator(array.name, stage.combine, value, axes, running)
+                totals[stage.combine, value] = Accumulator(
+                    array.name, stage.combine, value, axes, running, array.origin
+                )
                 sweep(ready[array]).accumulators.append(totals[stage.combine, value])
             value = totals[stage.combine, value].result
             ready[array] += not running
@@ -154,8 +159,9 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
         if array not in memory.stored:
             continue
         buffer = memory.buffer(array)
-        offset = flatten(rewriter.coords(stage.coords), buffer.strides)
-        store = Store(buffer, offset, value, rewriter.value(stage.mask), stage.combine if kernel.scatters else None)
+        offset = rewriter.index(flatten(addressed.coords(stage.coords), buffer.strides))
+        mask = rewriter.value(addressed.value(stage.mask))
+        store = Store(buffer, offset, value, mask, stage.combine if kernel.scatters else None)
         if stage.kind == "reduce" or all(axes_of(member.axes[axis]).isdisjoint(group.inner) for axis in member.axes):
             kernel.stores.append(store)
         elif isinstance(buffer.array.definition, Input):

@@ -46,7 +46,8 @@ def test_neither_dynamo_nor_inductor_compiles_anything():
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8))
         fast = compiler.compile(model)
         fast(torch.randn(4, 8)).square().sum().backward()
-        assert {row["phase"] for row in compiler.report(fast).table("graphs") if row["kernels"]} == {"forward", "backward"}
+        graphs = compiler.report(fast).table("graphs")
+        assert [row["phase"] for row in graphs if row["kernels"]] == ["forward", "backward"]
         assert "torch._inductor.compile_fx" not in sys.modules
         from torch._dynamo.utils import counters
         assert not any(counters[part] for part in ("frames", "stats", "inductor", "aot_autograd"))

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from compiler.codegen.attribution import Attribution
 from compiler.codegen.cpp.loops import KernelText, write_kernel
 from compiler.codegen.cpp.template import generalise
 from compiler.codegen.cpp.vectorise import Variant
 from compiler.codegen.host.program import Launch, Pointer, Word
-from compiler.codegen.naming import Names, kernel_stem, provenance
+from compiler.codegen.naming import Names, comment_text, kernel_stem, place_of, provenance
+from compiler.loops.expr import Expr
 from compiler.schedule.kernel import Buffer, Kernel
 
 # Each file costs about as much to build as this much kernel text, so a small graph stays in one.
@@ -22,6 +24,7 @@ _OPTIONAL_HEADERS = {
     "transpose.h": re.compile(r"Tile<"),
     "random.h": re.compile(r"uniform<"),
 }
+_SUBJECT_OF_LINE = re.compile(r"\s*(?:const \w+ (t\d+) =|(\w+)(?:\[.*?\])?\.add\()")
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,23 @@ class CppFunction:
     """`name` does a range of tasks; `int run_<name>(const i64* args)` shares them among threads."""
 
     name: str
-    comment: str
     code: str
     kernels: list[Kernel]
     vector_bits: int
+    named: dict[str, Expr]  # the value of each of its variables, in the first of `kernels`
 
     @property
     def entry(self) -> str:
         return f"run_{self.name}"
 
-    @property
-    def source(self) -> str:
-        return self.comment + self.code
+    def commented(self, attribution: Attribution) -> str:
+        """The code with the user's ops and lines beside it. They stay out of what is built, and so of its cache key."""
+        origins, lines = attribution.origins(self.kernels[0]), [f"// {line}" for line in provenance(self.kernels)]
+        for line in self.code.split("\n"):
+            subject = _SUBJECT_OF_LINE.match(line)
+            origin = subject and origins.get(self.named.get(subject[1] or subject[2]))  # type: ignore[arg-type]
+            lines.append(f"{line}  // {comment_text(f'{origin.op} {place_of(origin)}').strip()}" if origin else line)
+        return "\n".join(lines)
 
 
 def generate(
@@ -56,8 +64,8 @@ def generate(
         body, numbers, values = generalise([text.body for text in texts.values()])
         name = names.new(kernel_stem(first))
         declarations = [*example.declarations, *numbers]
-        comment = "".join(f"// {line}\n" for line in provenance(list(texts)))
-        functions.append(CppFunction(name, comment, _code(name, declarations, body), list(texts), example.vector_bits))
+        code = _code(name, declarations, body)
+        functions.append(CppFunction(name, code, list(texts), example.vector_bits, example.named))
         for (kernel, text), own in zip(texts.items(), values):
             arguments: list[Word] = [Pointer(each) if isinstance(each, Buffer) else each for each in text.arguments]
             launches[kernel] = Launch(functions[-1].entry, (text.tasks, text.work, *arguments, *own), kernel)

@@ -47,6 +47,7 @@ class KernelText:
     tasks: Size
     work: Size
     vector_bits: int
+    named: dict[str, Expr]
 
 
 def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Variant) -> KernelText:
@@ -67,7 +68,9 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
     body = Template.of("\n".join(nest.write(variant.keep_rows)))
     each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
     work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
-    return KernelText(body, tuple(declarations), tuple(parameters), nest.tasks, work * variant.threads, plan.bits)
+    return KernelText(
+        body, tuple(declarations), tuple(parameters), nest.tasks, work * variant.threads, plan.bits, nest.named
+    )
 
 
 class _Nest:
@@ -78,6 +81,7 @@ class _Nest:
         self._kernel, self._plan, self._parameters, self._threads = kernel, plan, parameters, threads
         self._blocks = Blocks()
         self._values = Values(kernel, plan, self._blocks, parameters)
+        self.named = self._values.named
         self._others = [axis for axis in kernel.outer if axis is not plan.axis and axis is not plan.tile_axis]
 
     def write(self, keep_rows: bool) -> list[str]:
@@ -235,6 +239,7 @@ class _Nest:
             else:
                 self._blocks.line(f"{kind} {name}; {name}.start({empty});")
             names[accumulator] = name + slot
+            self.named[name] = accumulator.result
         return names
 
     def _step(self, sweep: Sweep, names: dict[Accumulator, str]) -> None:

@@ -33,6 +33,7 @@ class Values:
         self._uses.update(value for sweep in kernel.sweeps for value in sweep.values * 2)  # roots always get a name
         self._uses.update(value for store in kernel.stores for value in store.values * 2)
         self._uses.update(child for expr in kernel.exprs for child in expr.children[len(expr.args) :])
+        self.named: dict[str, Expr] = {}  # the value of each variable and accumulator
         self.lanes = ""  # the variable that counts the live lanes, in a loop that has a tail
 
     def varies(self, expr: Expr) -> bool:
@@ -129,6 +130,7 @@ class Values:
             home.known[expr] = text if _is_one_term(text) else f"({text})"
         else:
             home.known[expr] = name = self.new_name("t")
+            self.named[name] = expr
             kind = self.vector_type(expr.dtype) if self.varies(expr) else scalar_type(expr.dtype)
             home.lines.append(f"const {kind} {name} = {text};")
 
