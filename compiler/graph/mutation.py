@@ -10,6 +10,7 @@ from compiler.bridge.dispatcher import OpOverload, name_of, overloads_named, sch
 from compiler.graph.operators import map_leaves, named_arguments, tensors_in
 
 _OPERATOR_PREFIX = "__i"  # __ilshift__ and __irshift__
+_ACCUMULATE_IN_PLACE = ("cumsum_", "cumprod_")  # their variants widen small integers
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
 
@@ -50,6 +51,29 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
         ):
             return candidate
     return None
+
+
+def variant_arguments(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments for the functional variant, whose defaults need not be the op's."""
+    formals = [formal for formal in schema_of(op).arguments if not formal.is_out]
+    args = [named[formal.name] for formal in formals if not formal.kwarg_only]
+    kwargs = {formal.name: named[formal.name] for formal in formals if formal.kwarg_only}
+    target = next(tensors_in(named[written_arguments(op)[0]]))
+    if not any(True for _ in tensors_in(args)):
+        kwargs |= {"dtype": target.dtype, "device": target.device}
+    elif name_of(op) in _ACCUMULATE_IN_PLACE and kwargs["dtype"] is None:
+        kwargs["dtype"] = target.dtype
+    return args, kwargs
+
+
+def depends_on_out_dtype(op: OpOverload, named: dict[str, Any]) -> bool:
+    """A reduction, say, accumulates in the dtype of `out`, where its functional variant would choose its own."""
+    if not writes_out_arguments(op) or torch.Tag.pointwise in op.tags:
+        return False
+    written = written_arguments(op)
+    source = next(tensors_in([value for name, value in named.items() if name not in written]), None)
+    target = next(tensors_in(named[written[0]]))
+    return source is not None and not (source.dtype == target.dtype and (source.is_floating_point() or source.dtype == torch.int64))
 
 
 @dataclass(frozen=True)

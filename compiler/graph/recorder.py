@@ -19,7 +19,7 @@ from compiler.graph.builder import Builder
 from compiler.graph.geometry import geometry_key, may_overlap, same_numbers
 from compiler.graph.interpreter import constant_value
 from compiler.graph.memory import Memories, Memory, View
-from compiler.graph.mutation import OnCopies, functional_variant, writes_out_arguments, written_arguments
+from compiler.graph.mutation import OnCopies, depends_on_out_dtype, functional_variant, variant_arguments, writes_out_arguments, written_arguments
 from compiler.graph.operators import (
     HasLowering,
     aten,
@@ -289,31 +289,14 @@ class Recorder(DispatchMode):
         targets = list(tensors_in([named[name] for name in written_arguments(op)]))
         self._refuse_partial_overlap(op, targets, list(tensors_in(list(named.values()))))
         variant = functional_variant(op)
-        if variant is None or (writes_out_arguments(op) and not self._is_plain_out(variant, named, targets)):
+        if variant is None or depends_on_out_dtype(op, named):
             return self._on_copies(op, args, kwargs, targets)
-        kwargs = {name: value for name, value in kwargs.items() if name not in written_arguments(op)}
-        if writes_out_arguments(op) and not any(tensors_in(args)):
-            kwargs |= {"dtype": targets[0].dtype, "device": targets[0].device}
-        elif name_of(op) in ("cumsum_", "cumprod_"):
-            kwargs["dtype"] = targets[0].dtype
+        args, kwargs = variant_arguments(op, named)
         with self:
             results = list(tensors_in(variant(*args, **kwargs)))
         for target, result in zip(targets, results, strict=True):
             self._assign(op, target, result)
         return targets[0] if len(targets) == 1 else tuple(targets)
-
-    def _is_plain_out(self, variant: OpOverload, named: Kwargs, targets: list[torch.Tensor]) -> bool:
-        """Some ops compute in the dtype of `out`. The variant stands in only where that makes no difference."""
-        if torch.Tag.pointwise in variant.tags or not any(
-            tensors_in([v for v in named.values() if not _among(v, targets)])
-        ):
-            return True
-        return len(
-            {tensor.dtype for tensor in tensors_in(list(named.values())) if tensor.dtype != torch.int64}
-        ) <= 1 and (
-            all(target.dtype != torch.int64 for target in targets[:1])
-            or all(tensor.dtype == torch.int64 for tensor in tensors_in(list(named.values())))
-        )
 
     def _assign(self, op: OpOverload, target: torch.Tensor, result: torch.Tensor, versioned: bool = True) -> None:
         if not torch.can_cast(result.dtype, target.dtype):
@@ -410,10 +393,6 @@ _ALWAYS_WHOLE = {
 
 def _holds_tensors(value: Any) -> bool:
     return any(True for _ in tensors_in(value))
-
-
-def _among(value: Any, tensors: list[torch.Tensor]) -> bool:
-    return any(value is tensor for tensor in tensors)
 
 
 @functools.cache
