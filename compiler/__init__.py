@@ -8,8 +8,10 @@ from compiler.driver.logs import set_logs
 from compiler.driver.one_kernel import save_kernel, sweep_kernel
 from compiler.driver.session import session
 from compiler.records.errors import (
+    ArgumentError,
     CompilerError,
     CompilerWarning,
+    ExportError,
     GraphBreakError,
     OptionError,
     ReportError,

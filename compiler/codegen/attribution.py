@@ -27,13 +27,11 @@ class Attribution:
             forms.learn(array)
         rank = {origin: position for position, origin in enumerate(kernel.origins)}
         totals = [accumulator for sweep in kernel.sweeps for accumulator in sweep.accumulators]
-        found: dict[Expr, Origin] = {}
-        for expr in dict.fromkeys([*kernel.exprs, *(total.result for total in totals)]):
+        found = {total.result: total.origin for total in totals if total.origin in rank}
+        for expr in kernel.exprs:
             operands = (found[child] for child in expr.children if child in found)
             if origin := forms.recognise(expr) or max(operands, key=rank.__getitem__, default=None):
-                found[expr] = origin
-        for total in totals:
-            found.setdefault(total.result, found.get(total.value, kernel.origins[-1]))
+                found.setdefault(expr, origin)
         for expr in reversed(kernel.exprs):  # what is left, such as a load, goes with a value that uses it
             for child in expr.children:
                 found.setdefault(child, found.setdefault(expr, kernel.origins[-1]))

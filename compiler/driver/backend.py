@@ -18,7 +18,7 @@ from compiler.driver.built import Built
 from compiler.driver.cpp_backend import build_cpp, lower_for_cpp
 from compiler.driver.launch_settings import LAUNCH_VARIANTS
 from compiler.driver.padding import pad_where_faster
-from compiler.driver.triton_backend import build_triton, describe_for_chip
+from compiler.driver.triton_backend import build_triton, describe_for_chip, gpu_target
 from compiler.graph.interpreter import Interpreter
 from compiler.loops.program import Operand
 from compiler.lowering import lower_graph
@@ -30,7 +30,7 @@ from compiler.schedule import schedule_program
 from compiler.schedule.decisions import Overrides
 from compiler.schedule.kernel import Region
 from compiler.schedule.place_operands import dimension_order
-from compiler.schedule.target import CPU, GPU
+from compiler.schedule.target import CPU
 from compiler.toolchain.chips import KNOWN_CHIPS
 from compiler.toolchain.cpp import find_compiler, missing_compiler_message
 from compiler.toolchain.triton_source import has_triton, missing_triton_message, require_triton_for
@@ -78,7 +78,7 @@ def compile_aten(graph: GraphModule, options: Options, log: GraphLog) -> AtenPro
     if reason := _reason_to_interpret(graph, options):
         record_interpreted(graph, reason, log)
         if options.gpu:
-            schedule = schedule_program(lower_graph(graph), GPU)
+            schedule = schedule_program(lower_graph(graph), gpu_target(options))
             kernels = describe_for_chip(schedule, KNOWN_CHIPS[options.gpu], options.launch)
             log.provide("kernels", lambda: (kernel.row() for kernel in kernels))
         return Interpreter(graph)
@@ -94,7 +94,7 @@ def build_program(graph: GraphModule, options: Options, overrides: Overrides) ->
     uses_triton = options.backend == "triton" or bool(gpus)
     builder: Callable[..., Built]
     if uses_triton:
-        scheduler = partial(schedule_program, lower_graph(graph), GPU)
+        scheduler = partial(schedule_program, lower_graph(graph), gpu_target(options))
         builder, variants = partial(build_triton, options=options), list(LAUNCH_VARIANTS)
     else:
         scheduler = partial(schedule_program, lower_for_cpp(graph, overrides.split), CPU)
@@ -106,7 +106,7 @@ def build_program(graph: GraphModule, options: Options, overrides: Overrides) ->
         schedule = scheduler(overrides)
         built = builder(schedule)
     if options.gpu and options.gpu not in {kernel.target for kernel in built.kernels}:
-        on_gpu = schedule if uses_triton else schedule_program(lower_graph(graph), GPU, overrides)
+        on_gpu = schedule if uses_triton else schedule_program(lower_graph(graph), gpu_target(options), overrides)
         built.for_chip = describe_for_chip(on_gpu, KNOWN_CHIPS[options.gpu], options.launch)
     return AtenProgram(graph, options, built, plan_host(schedule, built.launches))
 

@@ -17,6 +17,7 @@ from compiler.records.options import Options
 from compiler.records.tables import Row
 from compiler.runtime.triton_launchers import in_interpreter, launcher, on_gpu
 from compiler.schedule.kernel import Kernel, Schedule
+from compiler.schedule.target import GPU, Target
 from compiler.toolchain.chips import KNOWN_CHIPS, Chip, chip_of
 from compiler.toolchain.cpp import find_compiler
 
@@ -28,6 +29,12 @@ INTERPRETED_CHIP = KNOWN_CHIPS["sm_90"]
 class TritonKernel(BuiltKernel):
     written: Callable[[], tuple[Variant, Setting]]  # as it is launched
     on_chip: OnChip | None = None
+
+
+def gpu_target(options: Options) -> Target:
+    """A row that fits the block which the user asks of all kernels is not split."""
+    block = (options.launch or {}).get("block", 0)
+    return replace(GPU, long_reduction=max(GPU.long_reduction, block + 1))
 
 
 def build_triton(schedule: Schedule, variants: Mapping[Kernel, int] | None = None, *, options: Options) -> Built:

@@ -44,14 +44,7 @@ def in_interpreter(source: TritonSource) -> Start:
 
 def on_gpu(device: torch.device, chip: Chip, num_warps: int, num_stages: int, source: TritonSource) -> Start:
     """Triton builds a kernel for each alignment of its arguments, and launches it on the current device's stream."""
-    from compiler.bridge.triton_compiler import exact_arithmetic, target_of
-
-    kernel = source.load()
-    options = {
-        "num_warps": num_warps,
-        "num_stages": num_stages,
-        **exact_arithmetic(target_of(chip.name, chip.warp_size)),
-    }
+    kernel, options = source.load(), launch_options(chip, num_warps, num_stages)
 
     def start(programs: int, arguments: tuple[Any, ...]) -> None:
         if device.index in (None, torch.cuda.current_device()):
@@ -61,3 +54,9 @@ def on_gpu(device: torch.device, chip: Chip, num_warps: int, num_stages: int, so
                 kernel[(programs,)](*arguments, **options)
 
     return start
+
+
+def launch_options(chip: Chip, num_warps: int, num_stages: int) -> dict[str, Any]:
+    from compiler.bridge.triton_compiler import exact_arithmetic, target_of
+
+    return {"num_warps": num_warps, "num_stages": num_stages, **exact_arithmetic(target_of(chip.name, chip.warp_size))}

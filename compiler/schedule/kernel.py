@@ -68,6 +68,7 @@ class Accumulator:
     value: Expr
     axes: frozenset[Axis]  # those that its result depends on
     running: bool = False
+    origin: Origin | None = None
 
     @property
     def result(self) -> Expr:

@@ -23,7 +23,8 @@ def annotated(form: str, listing: str, places: Mapping[int, str]) -> str:
         if place != current and place is not None:
             indent = line[: len(line) - len(line.lstrip())]
             text.append(f"{indent}{marker} {place.encode('ascii', 'replace').decode() if form == 'ptx' else place}")
-        text.append(line)
+        if not line.lstrip().startswith("//##"):  # these would be half of the SASS
+            text.append(line)
         current = place
     return "\n".join(text) + "\n"
 

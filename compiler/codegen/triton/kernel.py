@@ -88,13 +88,15 @@ class _Writer:
         return expr.op == "accumulated" and expr.detail.running and self._body.lookup(expr) is None
 
     def _store_all(self, stores: Sequence[Store], axes: tuple[Axis, ...]) -> None:
-        stores = [store if self._updates_meet else _with_old_value(store) for store in stores]
+        read = {load.detail.source for load in self._kernel.loads}
+        if not self._updates_meet:
+            read.update(store.buffer for store in stores if store.combine)
+            stores = [_with_old_value(store) for store in stores]
         for store in stores:
             for value in store.values:
                 self._values.value(value)
         # Several threads may hold copies of one element, and each must have read it before one of them writes it.
-        read = {load.detail.source for load in self._kernel.loads}
-        if any(store.buffer in read or (self._kernel.scatters and not self._updates_meet) for store in stores):
+        if any(store.buffer in read for store in stores):
             self._body.line("tl.debug_barrier()")
         for store in stores:
             self._store(store, frozenset(axes))

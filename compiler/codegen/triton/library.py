@@ -23,9 +23,16 @@ from compiler.toolchain.triton_source import Parameter, TritonSource
 
 LONGEST_SIGNATURE = 120
 _POINTEES = {
-    torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
-    torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
-    torch.uint8: "u8", torch.bool: "u1",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.bool: "u1",
 }
 _ANNOTATIONS = {"i32": ": tl.int32", "i64": ": tl.int64", "fp64": ": tl.float64"}
 

@@ -13,8 +13,21 @@ from compiler.loops import expr as ops
 from compiler.loops.expr import Expr
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "truncdiv": "//", "rem": "%", "shl": "<<", "shr": ">>",
-    "and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "truncdiv": "//",
+    "rem": "%",
+    "shl": "<<",
+    "shr": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
 }
 # Python's, except that bitwise operators share a level, so that a mixture of them gets brackets.
 _PRECEDENCE = {
@@ -70,8 +83,8 @@ def operation(expr: Expr, operands: list[str]) -> str:
             return f"{grouped(first)}.to({type_name(dtype)}, bitcast=True)"
         case "where":
             return call("tl.where", *operands)
-        case "not":
-            return f"~{grouped(first)}"
+        case "not":  # the interpreter cannot make the all-ones of an unsigned type
+            return infix(first, "^", "255") if dtype == torch.uint8 else f"~{grouped(first)}"
         case "neg":  # before Triton 3.8, -x is 0 - x, which loses the sign of zero
             return infix(first, "*", "-1.0") if dtype.is_floating_point else f"-{grouped(first)}"
         case "minimum" | "maximum":

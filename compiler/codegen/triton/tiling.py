@@ -25,7 +25,8 @@ POINTWISE_BLOCK = 1024
 LOOPED_BLOCK = 2048
 # 32 elements for each of 512 threads. A kernel that spills at this length is given a smaller block afterwards.
 LONGEST_RESIDENT_ROW = 16384
-MOST_THREADS_BY_DEFAULT = 512
+# Four warps reach every partition of a multiprocessor. Beyond sixteen, a thread has fewer than 128 registers.
+THREADS_BY_DEFAULT = (128, 512)
 # When rows run across memory, a tile takes between a 32-byte sector and two cache lines of neighbouring rows ...
 NEIGHBOURING_ROWS = (8, 64)
 # ... as many as leave about this many programs.
@@ -107,11 +108,14 @@ def default_block(kernel: Kernel) -> int:
 
 
 def default_warps(block: int, warp_size: int) -> int:
-    return max(1, min(block // ELEMENTS_PER_THREAD, MOST_THREADS_BY_DEFAULT) // warp_size)
+    fewest, most = THREADS_BY_DEFAULT
+    return max(1, min(max(block // ELEMENTS_PER_THREAD, fewest), most, block) // warp_size)
 
 
 def tile(kernel: Kernel, block: int, deterministic: bool) -> Tiling:
     """With `deterministic`, the updates of a scatter that may meet are made in order."""
+    if isinstance(_extent(kernel.outer + kernel.inner), int):  # lanes with no work would only slow the build
+        block = min(block, _covering(kernel.outer) * _covering(kernel.inner))
     if not kernel.inner:
         return _pointwise(kernel, block)
     if not kernel.scatters:

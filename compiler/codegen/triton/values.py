@@ -35,7 +35,7 @@ class Values:
         self._body, self._parameters, self._origins = body, parameters, origins
         symbols = {symbol: name for symbol, name in parameters.items() if isinstance(symbol, Symbol)}
         self.indices = Indices(tiling, wide, body, symbols, self._clamped)
-        self._nestable = _used_once_by_own_op(kernel, origins)
+        self._nestable = _used_once_nearby(kernel, origins)
 
     def value(self, root: Expr) -> str:
         """Compute `root` and all that it needs."""
@@ -132,14 +132,15 @@ class Values:
         return name
 
 
-def _used_once_by_own_op(kernel: Kernel, origins: Mapping[Expr, Origin]) -> set[Expr]:
-    """The values that may be written into their one user without moving to another op's line."""
+def _used_once_nearby(kernel: Kernel, origins: Mapping[Expr, Origin]) -> set[Expr]:
+    """The values that may be written into their one user and stay under the same line of the user's."""
     uses = Counter(child for expr in kernel.exprs for child in expr.children)
     uses.update(value for sweep in kernel.sweeps for value in sweep.values)
     uses.update(value for store in kernel.stores for value in store.values)
+    places = {expr: origin.location or origin for expr, origin in origins.items()}
     return {
         child
         for expr in kernel.exprs
         for child in expr.args
-        if uses[child] == 1 and child.op != "read" and origins.get(child) == origins.get(expr)
+        if uses[child] == 1 and child.op != "read" and places.get(child) == places.get(expr)
     }
