@@ -7,7 +7,7 @@ from compiler.records.tables import Row
 from explorer.analysis import finding as nominal
 from explorer.analysis.finding import Finding
 from explorer.analysis.ranks import rank_findings
-from explorer.analysis.recompiles import causes, compile_seconds
+from explorer.analysis.recompiles import Cause, causes, compile_seconds
 from explorer.analysis.snapshot import Snapshot, launched, total
 from explorer.analysis.wording import counted, listed, op_label, shortened, size, times
 
@@ -17,6 +17,12 @@ HARMLESS_CPU_SPILL_BYTES = 2048
 NEGLIGIBLE_BYTES = 16_384
 # A thread of a GPU kernel moves about this much, so a spill of this size doubles the kernel's traffic.
 BYTES_PER_GPU_THREAD = 64
+
+_NEARER = {
+    "eager": "The eager result is nearer to float64. ",
+    "compiled": "The compiled result is nearer to float64. ",
+    "neither": "Both are as far from float64. ",
+}
 
 
 def rank_all(models: list[Snapshot]) -> list[Finding]:
@@ -57,7 +63,7 @@ def _mismatches(model: Snapshot) -> Iterator[Finding]:
         return
     check = model["checks"][-1]
     error = check["error"]
-    nearer = f"The {check['nearer']} result is nearer to float64. " if check["nearer"] else ""
+    nearer = _NEARER.get(str(check["nearer"]), "")
     yield Finding(
         "mismatch",
         f"{op_label(check['op']) if check['op'] else 'The result'} is the first to differ from eager",
@@ -69,17 +75,23 @@ def _mismatches(model: Snapshot) -> Iterator[Finding]:
     )
 
 
+def _weight(model: Snapshot, cause: Cause) -> float:
+    ops = sum(graph["ops"] or 0 for graph in model["graphs"] if graph["compilation"] in cause.compilations)
+    return len(cause.compilations) * nominal.COMPILE_SECONDS + ops * nominal.COMPILE_SECONDS_PER_OP
+
+
 def _recompiles(model: Snapshot) -> Iterator[Finding]:
     for cause in causes(model):
-        row, count = cause.rows[-1], len(cause.rows)
+        if cause.is_only_the_break:
+            continue
+        row = cause.rows[-1]
         values = listed([shortened(str(value), 24) for value in cause.values], " → ")
-        ops = sum(graph["ops"] or 0 for graph in model["graphs"] if graph["compilation"] in cause.compilations)
         yield Finding(
             "recompile",
             f"{cause.subject} changed" + (f": {values}" if values else ""),
-            counted(count, "recompile"),
+            counted(len(cause.compilations), "recompile"),
             row["hint"] or "Keep it the same from call to call.",
-            count * nominal.COMPILE_SECONDS + ops * nominal.COMPILE_SECONDS_PER_OP,
+            _weight(model, cause),
             **_at(model, row),
             seconds=compile_seconds(model, cause.compilations),
             subject={"compilations": cause.compilations, "fix": row.get("fix")},
@@ -87,16 +99,24 @@ def _recompiles(model: Snapshot) -> Iterator[Finding]:
 
 
 def _breaks(model: Snapshot) -> Iterator[Finding]:
+    every_cause = causes(model)
     for rows in _grouped(model["breaks"], "file", "line", "reason"):
         count = total(row.get("count") for row in rows)
+        following = [cause for cause in every_cause if cause.after in rows]
+        compilations = [compilation for cause in following for compilation in cause.compilations]
+        costs = [
+            f"splits the graph {times(count)}" if count else "splits the graph",
+            f"{counted(len(compilations), 'recompile')} after it" if compilations else "",
+        ]
+        run_seconds = (count or _calls(model)) * nominal.BREAK_SECONDS
         yield Finding(
             "break",
             f"Graph break: {rows[0]['reason']}",
-            "splits the graph" + (f", reached {times(count)}" if count else ""),
+            ", ".join(filter(None, costs)),
             rows[0]["hint"] or "Move it out of the compiled code.",
-            nominal.COMPILE_SECONDS + (count or _calls(model)) * nominal.BREAK_SECONDS,
+            nominal.COMPILE_SECONDS + run_seconds + sum(_weight(model, cause) for cause in following),
             **_at(model, rows[0]),
-            seconds=total(row.get("seconds") for row in rows),
+            seconds=compile_seconds(model, compilations),
         )
 
 
@@ -115,8 +135,11 @@ def _uncompiled(model: Snapshot) -> Iterator[Finding]:
 
 
 def _refusals(model: Snapshot) -> Iterator[Finding]:
-    """A refusal has a hint only if the user can do something about it."""
-    avoidable = [row for row in model["fusions"] if not row["fused"] and row.get("hint")]
+    """A refusal has a hint only if other code would avoid it, and nobody writes the code of a backward graph."""
+    backward = {graph["graph"] for graph in model["graphs"] if graph["phase"] == "backward"}
+    avoidable = [
+        row for row in model["fusions"] if not row["fused"] and row.get("hint") and row["graph"] not in backward
+    ]
     for rows in _grouped(avoidable, "rule", "file", "line"):
         # A recompile repeats the decision in a new graph, but a call runs only one of them.
         latest = [row for row in rows if row["graph"] == rows[-1]["graph"]]

@@ -9,7 +9,7 @@ from explorer.analysis.wording import printable
 from explorer.drawing.layout import render
 from explorer.drawing.picture import Box, Picture
 
-_FILLS = {"op": "#ffffff", "input": "#e6f1fd", "output": "#e5f6ec", "port": "#f6f7f9", "kernel": "#fdf1df"}
+_FILLS = {"input": "#e6f1fd", "output": "#e5f6ec", "port": "#f6f7f9", "kernel": "#fdf1df"}
 _GROUP_FILL = "#efecfc"
 _LINE = "#8c96a5"
 _FONT = "Helvetica"
@@ -26,6 +26,8 @@ class Dot(pydot.Dot):
 
 def to_dot(picture: Picture, name: str, shape: str) -> Dot:
     graph = Dot(_quoted(name), rankdir="TB", ranksep="0.3", fontname=_FONT, fontsize="11", labeljust="l")
+    graph.set_node_defaults(style='"filled,rounded"', fillcolor="white", color=_LINE, fontname=_FONT, fontsize="11")
+    graph.set_edge_defaults(color=_LINE, arrowsize="0.6")
     clusters = [
         pydot.Cluster(str(index), label=f"<{_text(frame.title)}>", style="rounded", color=_LINE)
         for index, frame in enumerate(picture.frames)
@@ -34,20 +36,12 @@ def to_dot(picture: Picture, name: str, shape: str) -> Dot:
         (graph if frame.parent is None else clusters[frame.parent]).add_subgraph(cluster)
     names = [_node_name(box.name) for box in picture.boxes]
     for box, node_name in zip(picture.boxes, names):
-        node = pydot.Node(
-            node_name,
-            id=_quoted(box.name),
-            label=_label(box),
-            shape=shape,
-            style='"filled,rounded"',
-            fillcolor=_FILLS.get(box.kind, _GROUP_FILL),
-            color=_LINE,
-            fontname=_FONT,
-            fontsize="11",
-        )
+        node = pydot.Node(node_name, id=node_name, label=_label(box), shape=shape)
+        if box.kind != "op":
+            node.set("fillcolor", _FILLS.get(box.kind, _GROUP_FILL))
         (graph if box.frame is None else clusters[box.frame]).add_node(node)
     for tail, head in picture.edges:
-        graph.add_edge(pydot.Edge(names[tail], names[head], color=_LINE, arrowsize="0.6"))
+        graph.add_edge(pydot.Edge(names[tail], names[head]))
     return graph
 
 

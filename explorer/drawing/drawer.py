@@ -14,7 +14,7 @@ from compiler.records.options import suggestion
 from compiler.records.tables import Row
 from explorer.analysis.wording import file_label
 from explorer.drawing.dot import to_dot
-from explorer.drawing.folding import Group, fold
+from explorer.drawing.folding import Group, Op, fold
 from explorer.drawing.fx_rows import arguments_text, fx_row
 from explorer.drawing.layout import lay_out
 from explorer.drawing.picture import Box, Frame, Picture, op_box, picture_of, type_text
@@ -75,7 +75,7 @@ class FxGraphDrawer(graph_drawer.FxGraphDrawer):
             if ignore_getattr and node.op == "get_attr":
                 continue
             row = fx_row(graph_module, node)
-            box = op_box(row, [position])
+            box = op_box(Op(row, [position]))
             box.notes = self._notes(node, row, skip_node_names_in_args, parse_stack_trace)
             if row["kernel"] and node.meta["buf_meta"].n_origin > 1:
                 box.frame = frame_of.setdefault(row["kernel"], len(frame_of))

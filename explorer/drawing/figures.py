@@ -112,27 +112,31 @@ def _kernel_text(kernel: Row) -> str:
 
 def memory(model: Snapshot) -> Figure | None:
     """Bytes alive after each step of the latest graphs. Custom data is [graph, the step's label]."""
-    by_graph: dict[int, list[Row]] = {}
+    by_graph: dict[int | None, list[Row]] = {}
     for row in model["memory"]:
         by_graph.setdefault(row["graph"], []).append(row)
     if not by_graph:
         return None
-    phases = {graph["graph"]: graph["phase"] for graph in model["graphs"]}
-    traces = [
-        {
-            "type": "scatter",
-            "mode": "lines",
-            "fill": "tozeroy",
-            "line": {"shape": "hv", "width": 1.5},
-            "name": _plain(f"graph {graph}, {phases.get(graph)}: peak {size(max(row['bytes'] or 0 for row in rows))}"),
-            "x": [row["step"] for row in rows],
-            "y": [row["bytes"] for row in rows],
-            "customdata": [[graph, row["label"]] for row in rows],
-            "text": [f"{_plain(row['label'] or '')}<br>{size(row['bytes'])}" for row in rows],
-            "hoverinfo": "text",
-        }
-        for graph, rows in list(by_graph.items())[-_MOST_MEMORY_GRAPHS:]
-    ]
+    graphs = {graph["graph"]: graph for graph in model["graphs"]}
+    traces = []
+    for graph, rows in list(by_graph.items())[-_MOST_MEMORY_GRAPHS:]:
+        phase, forward = (graphs.get(graph, {}).get(column) for column in ("phase", "forward"))
+        start = len(by_graph.get(forward, ())) if phase == "backward" else 0
+        steps = [*rows, rows[-1]]  # the last step lasts as long as the others
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "lines",
+                "fill": "tozeroy",
+                "line": {"shape": "hv", "width": 1.5},
+                "name": _plain(f"graph {graph}, {phase}: peak {size(max(row['bytes'] or 0 for row in rows))}"),
+                "x": list(range(start, start + len(steps))),
+                "y": [row["bytes"] for row in steps],
+                "customdata": [[graph, row["label"]] for row in steps],
+                "text": [f"{_plain(row['label'] or '')}<br>{size(row['bytes'])}" for row in steps],
+                "hoverinfo": "text",
+            }
+        )
     bytes_axis = {"exponentformat": "SI", "ticksuffix": "B", "rangemode": "tozero", **_titled("bytes alive")}
     layout = _layout(_titled("kernel or library call, in order"), bytes_axis)
     return {"data": traces, "layout": layout | {"colorway": [_BLUE, *_OUTCOME_COLOURS.values()]}}

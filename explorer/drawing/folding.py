@@ -18,6 +18,8 @@ from explorer.analysis.wording import file_label, op_label
 MOST_CHILDREN = 48
 # More inputs than this are saved values or weights, which belong beside their users and not on top.
 MOST_TOP_INPUTS = 8
+# So many are the values that a whole model's backward pass reads, which would be half of its picture.
+MOST_SHOWN_INPUTS = 32
 MOST_LOOSE_OPS = 12
 
 _WEIGHT_VIEWS = ("t", "permute", "transpose")
@@ -29,11 +31,13 @@ class Op:
 
     row: Row
     members: list[int]
+    reads: list[int] = field(default_factory=list)  # the own nodes of the boxes that it has an arrow from
+    module: str = ""  # the title of a module that is this op and nothing more
 
 
 @dataclass(eq=False)
 class Group:
-    kind: str  # "module", "kernel", "repeat", "aside" or "slice"
+    kind: str  # "module", "kernel", "library", "repeat", "aside" or "slice"
     title: str
     children: list["Group | Op"]
     like: str | None = None  # the title of the earlier group that it repeats
@@ -59,7 +63,7 @@ Structures = dict[tuple[str, ...], Any]  # by the path of a module
 
 def fold(rows: list[Row], title: str, by_kernel: bool = False) -> list[Group]:
     """Every group, by its number. The first is the whole graph."""
-    ops = _absorb(rows)
+    ops = _absorb(rows, by_kernel)
     placed = _with_paths(_launches(ops) if by_kernel else list(ops))
     root = Group("module", title, _nest(_inputs_beside_users(placed), 0, _structures(ops) if by_kernel else {}))
     while len(root.children) == 1 and isinstance(only := root.children[0], Group) and only.kind == "module":
@@ -73,26 +77,40 @@ def fold(rows: list[Row], title: str, by_kernel: bool = False) -> list[Group]:
     return groups
 
 
-def _absorb(rows: list[Row]) -> list[Op]:
-    """Give no box to weights, which go with their first user, or to the `getitem`s of an op with many results."""
+def _absorb(rows: list[Row], by_kernel: bool) -> list[Op]:
+    """Give no box to what says little. A `getitem` goes with its op. Weights go with their first user, and so do
+    views when the picture is of kernels; arrows pass through them."""
+    hides_views = by_kernel and any(row.get("group") is not None for row in rows)
+    inputs_count = sum(row["op"] == "input" and not row.get("parameter") for row in rows)
+    hides_inputs = inputs_count > MOST_SHOWN_INPUTS and any(row["module"] for row in rows)
     boxes: dict[str, Op] = {}
-    weights: dict[str, list[int]] = {}
+    hidden: dict[str, Op] = {}
     ops = []
     for position, row in enumerate(rows):
         inputs, label = row["inputs"] or [], op_label(row["op"])
-        if row.get("parameter"):
-            weights[row["node"]] = [position]
-        elif label in _WEIGHT_VIEWS and len(inputs) == 1 and inputs[0] in weights:
-            weights[row["node"]] = [position, *weights.pop(inputs[0])]
-        elif (
+        if (
             label == "getitem"
             and len(inputs) == 1
             and inputs[0] in boxes
             and _picks_a_result(row, boxes[inputs[0]].row)
         ):
+            boxes[row["node"]] = boxes[inputs[0]]
             boxes[inputs[0]].members.append(position)
+            continue
+        op = Op(row, [position])
+        for name in inputs:
+            if name in hidden:
+                op.members += hidden[name].members
+                op.reads += hidden[name].reads
+                hidden[name].members = []
+            elif name in boxes:
+                op.reads.append(boxes[name].members[0])
+        op.reads = list(dict.fromkeys(op.reads))
+        is_weight = row.get("parameter") or (label in _WEIGHT_VIEWS and inputs and not op.reads)
+        is_view = hides_views and row.get("group") is None and not row["kernel"] and label not in ("input", "output")
+        if is_weight or is_view or (hides_inputs and label == "input"):
+            hidden[row["node"]] = op
         else:
-            op = Op(row, [position, *(member for name in inputs for member in weights.pop(name, ()))])
             boxes[row["node"]] = op
             ops.append(op)
     return ops
@@ -104,14 +122,14 @@ def _picks_a_result(getitem: Row, source: Row) -> bool:
 
 
 def _inputs_beside_users(placed: list[Placed]) -> list[Placed]:
-    waiting = {unit.row["node"]: unit for _, unit in placed if _is_input(unit) and isinstance(unit, Op)}
+    waiting = {unit.members[0]: unit for _, unit in placed if _is_input(unit) and isinstance(unit, Op)}
     if len(waiting) <= MOST_TOP_INPUTS:
         return placed
     ordered: list[Placed] = []
     for path, unit in placed:
         if not _is_input(unit):
-            names = (name for op in _ops_of(unit) for name in op.row["inputs"] or ())
-            ordered += [*((path, waiting.pop(name)) for name in names if name in waiting), (path, unit)]
+            reads = (source for op in _ops_of(unit) for source in op.reads)
+            ordered += [*((path, waiting.pop(source)) for source in reads if source in waiting), (path, unit)]
     return [*(([], unused) for unused in waiting.values()), *ordered]
 
 
@@ -120,19 +138,26 @@ def _is_input(unit: Unit) -> bool:
 
 
 def _launches(ops: list[Op]) -> list[Unit]:
-    """A group for each launch of a kernel, where its last op was. Like kernels share a name, but not a group."""
-    keys = [(op.row["kernel"], op.row.get("group")) if op.row["kernel"] else None for op in ops]
+    """A group for each launch, where its last op was. Like kernels share a name, but not a `group`."""
+    keys = [(op.row["kernel"], op.row.get("group")) for op in ops]
     last = {key: position for position, key in enumerate(keys)}
-    members: dict[Any, list[Unit]] = {}
+    members: dict[Any, list[Op]] = {}
     units: list[Unit] = []
     for position, (op, key) in enumerate(zip(ops, keys)):
-        if key is None:
+        if key == (None, None):
             units.append(op)
             continue
         members.setdefault(key, []).append(op)
         if last[key] == position:
-            units.append(Group("kernel", key[0], _sliced(members[key])))
+            units.append(_launch(key[0], members[key]))
     return units
+
+
+def _launch(kernel: str | None, ops: list[Op]) -> Unit:
+    if kernel:
+        return Group("kernel", kernel, _sliced(list(ops)))
+    # A library call has more than one op if others were fused into its end.
+    return Group("library", f"{op_label(ops[0].row['op'])} + epilogue", list(ops)) if len(ops) > 1 else ops[0]
 
 
 def _with_paths(units: list[Unit]) -> list[Placed]:
@@ -155,6 +180,8 @@ def _nest(placed: list[Placed], depth: int, structures: Structures) -> list[Unit
         shared = _shared_path(run)
         if len(shared) <= depth or sum(not _is_input(unit) for _, unit in run) <= 1:
             children += [unit for _, unit in run]
+            if len(shared) > depth and isinstance(alone := run[-1][1], Op):
+                alone.module = module_title(shared)
         else:
             group = Group("module", module_title(shared), _nest(run, len(shared), structures))
             group.structure = structures.get(tuple(shared)) or _structure(group.ops())
@@ -245,7 +272,7 @@ def _with_asides_folded(children: list[Unit]) -> list[Unit]:
 
 
 def _is_loose(unit: Unit) -> bool:
-    return isinstance(unit, Op) and unit.row["op"] not in ("input", "output")
+    return isinstance(unit, Op) and not unit.module and unit.row["op"] not in ("input", "output")
 
 
 def _slice_title(run: list[Unit]) -> str:

@@ -3,6 +3,7 @@
 Graphviz is given sizes and no text. So it loads no fonts, and the positions are the same on every machine.
 """
 
+import functools
 import json
 import threading
 from typing import Any
@@ -23,6 +24,9 @@ STRAIGHTENING = 4
 
 # Past this many boxes, trade beauty for time: straight edges, and few rounds of improvement.
 LARGE_PICTURE = 300
+
+# Like layers have the same skeleton, and a page draws each of them.
+REMEMBERED_LAYOUTS = 64
 
 # Graphviz keeps its state in C globals, and a widget's requests arrive on a thread of their own.
 _GRAPHVIZ = threading.Lock()
@@ -46,7 +50,7 @@ def render(dot: str, file_format: str, program: str = "dot") -> bytes:
 
 def lay_out(picture: Picture) -> dict[str, Any]:
     """The picture as JSON, in points from its top left. Rectangles are [x, y, width, height]."""
-    result = json.loads(render(_skeleton(picture), "json0"))
+    result = _placed(_skeleton(picture))
     _, _, width, height = _numbers(result["bb"])
     placed = {item["name"]: item for item in result.get("objects", ())}
     boxes = []
@@ -54,7 +58,8 @@ def lay_out(picture: Picture) -> dict[str, Any]:
         x, y = _numbers(placed[f"b{index}"]["pos"])
         box_width, box_height = _size(box)
         rectangle = [x - box_width / 2, height - y - box_height / 2, box_width, box_height]
-        boxes.append(_without_blanks(vars(box) | {"at": _rounded(rectangle), "members": _ranges(box.members)}))
+        placing = {"at": _rounded(rectangle), "members": _ranges(box.members), "reads": None}
+        boxes.append(_without_blanks(vars(box) | placing))
     frames = []
     for index, frame in enumerate(picture.frames):
         left, bottom, right, top = _numbers(placed[f"cluster{index}"]["bb"])
@@ -66,6 +71,11 @@ def lay_out(picture: Picture) -> dict[str, Any]:
         if "pos" in edge
     ]
     return {"width": round(width), "height": round(height), "boxes": boxes, "frames": frames, "edges": edges}
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAYOUTS)
+def _placed(skeleton: str) -> dict[str, Any]:
+    return json.loads(render(skeleton, "json0"))
 
 
 def _size(box: Box) -> tuple[float, float]:

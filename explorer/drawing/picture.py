@@ -1,5 +1,6 @@
 """What one picture of a graph holds: boxes, the frames around them, and arrows. It has no positions yet."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,11 +8,15 @@ from compiler.records.tables import Row
 from explorer.analysis.wording import counted, op_label, printable
 from explorer.drawing.folding import Group, Op, module_title
 
-# Groups are opened, outermost first and asides last, while the picture stays within this many boxes.
+# Groups are opened, those that compute the most elements first, while the picture stays within this many boxes.
 BOX_BUDGET = 40
+# A group with less than this share of the elements stays folded: masks and positions, not the model.
+LEAST_SHARE = 0.005
+SYMBOLIC_SIZE = 32
 # Layout pays for each rank that an edge crosses: 1,000 nodes of a training graph take over 12 s with every edge,
 # and 0.2 s without these.
 LONGEST_EDGE = 20
+NEARLY_ALL = 0.85
 MOST_PORTS = 6
 MOST_CHARACTERS = 36
 
@@ -25,6 +30,7 @@ class Box:
     title: str
     detail: str
     members: list[int]  # positions in the rows
+    reads: list[int] = field(default_factory=list)
     frame: int | None = None
     opens: int | None = None  # the number of the group that it folds
     notes: list[str] = field(default_factory=list)  # further lines of its label
@@ -57,37 +63,58 @@ def picture_of(rows: list[Row], scope: Group, unfolded: bool = False) -> Picture
 
 
 def _opened(scope: Group) -> set[Group]:
+    elements = {group: sum(_elements(op.row) for op in group.ops()) for group in scope.groups()}
+    is_small = len(list(scope.ops())) <= BOX_BUDGET
     opened = set()
     boxes = len(scope.children)
-    waiting = [(0, group.number, group) for group in scope.children if isinstance(group, Group)]
+    waiting = [child for child in scope.children if isinstance(child, Group)]
     while waiting:
-        waiting.sort(key=lambda entry: (entry[2].kind == "aside", entry[:2]))
-        depth, _, group = waiting.pop(0)
-        if group.like is None and boxes + len(group.children) - 1 <= BOX_BUDGET:
+        group = max(waiting, key=elements.__getitem__)
+        waiting.remove(group)
+        matters = is_small or elements[group] >= LEAST_SHARE * elements[scope]
+        if matters and group.like is None and boxes + len(group.children) - 1 <= BOX_BUDGET:
             opened.add(group)
             boxes += len(group.children) - 1
-            waiting += [(depth + 1, child.number, child) for child in group.children if isinstance(child, Group)]
+            waiting += [child for child in group.children if isinstance(child, Group)]
     return opened
+
+
+def _elements(row: Row) -> int:
+    shape = row["shape"] if isinstance(row["shape"], list) else ()
+    return math.prod(size if isinstance(size, int) else SYMBOLIC_SIZE for size in shape)
 
 
 def _add_children(picture: Picture, group: Group, opened: set[Group], frame: int | None) -> None:
     for child in group.children:
         if isinstance(child, Op):
-            picture.boxes.append(op_box(child.row, child.members, frame))
+            picture.boxes.append(op_box(child, frame))
         elif child not in opened:
             picture.boxes.append(_folded_box(child, frame))
-        elif child.kind in ("repeat", "aside", "slice"):
+        elif _needs_no_frame(child):
             _add_children(picture, child, opened, frame)
         else:
             picture.frames.append(Frame(child.kind, _fitted(child.title), frame, child.number))
             _add_children(picture, child, opened, len(picture.frames) - 1)
 
 
-def op_box(row: Row, members: list[int], frame: int | None = None) -> Box:
-    name = str(row["node"])
-    kind = row["op"] if row["op"] in ("input", "output") else "op"
-    title = name if kind == "input" else op_label(row["op"])
-    return Box(name, kind, _fitted(title), _fitted(type_text(row)), members, frame)
+def op_box(op: Op, frame: int | None = None) -> Box:
+    name = str(op.row["node"])
+    kind = op.row["op"] if op.row["op"] in ("input", "output") else "op"
+    title = name if kind == "input" else op_label(op.row["op"])
+    if op.module and op.module != title:
+        title = f"{op.module}: {title}"
+    return Box(name, kind, _fitted(title), _fitted(type_text(op.row)), op.members, op.reads, frame)
+
+
+def _needs_no_frame(group: Group) -> bool:
+    """A list of layers, or the one module that is nearly the whole model, would only be a frame around frames."""
+    layers = [child for child in group.children if isinstance(child, Group) and child.kind in ("module", "repeat")]
+    if group.kind != "module":
+        return group.kind in ("repeat", "aside", "slice")
+    if len(layers) == len(group.children) and all(layer.title.startswith(f"{group.title}.") for layer in layers):
+        return True
+    whole = len(list(group.parent.ops())) if group.parent else 0
+    return bool(layers) and len(list(group.ops())) > NEARLY_ALL * whole
 
 
 def _folded_box(group: Group, frame: int | None) -> Box:
@@ -98,7 +125,9 @@ def _folded_box(group: Group, frame: int | None) -> Box:
     elif group.like:
         detail = f"like {group.like}"
     members = [member for op in ops for member in op.members]
-    return Box(f"group {group.number}", group.kind, _fitted(group.title), _fitted(detail), members, frame, group.number)
+    reads = list(dict.fromkeys(source for op in ops for source in op.reads))
+    title = _fitted(group.title)
+    return Box(f"group {group.number}", group.kind, title, _fitted(detail), members, reads, frame, group.number)
 
 
 def _layers(group: Group) -> list[Group]:
@@ -107,21 +136,21 @@ def _layers(group: Group) -> list[Group]:
 
 
 def _connect(picture: Picture, rows: list[Row]) -> None:
-    position_of = {row["node"]: position for position, row in enumerate(rows)}
     owner = {member: index for index, box in enumerate(picture.boxes) for member in box.members}
     edges: dict[tuple[int, int], None] = {}
     ports = 0
     for head, box in enumerate(list(picture.boxes)):
-        names = (name for member in box.members for name in rows[member]["inputs"] or ())
-        for source in [position_of[name] for name in names if name in position_of]:
-            if rows[source].get("parameter"):
-                continue
+        for source in box.reads:
             if source not in owner and ports < MOST_PORTS:
                 ports += 1
                 owner[source] = len(picture.boxes)
                 picture.boxes.append(_port(rows[source], source))
             if source not in owner or _runs_upwards(picture, owner[source], head):
                 box.far_inputs += 1
+            elif len(rows) > BOX_BUDGET and rows[box.members[0]].get("backward") and not rows[source].get("backward"):
+                # Saved values tie each layer's backward to its forward, across the whole picture.
+                box.far_inputs += 1
+                picture.boxes[owner[source]].far_outputs += 1
             elif owner[source] != head:
                 edges[owner[source], head] = None
     picture.edges = list(edges)
@@ -134,7 +163,7 @@ def _runs_upwards(picture: Picture, tail: int, head: int) -> bool:
 
 
 def _port(row: Row, position: int) -> Box:
-    box = op_box(row, [position])
+    box = op_box(Op(row, [position]))
     box.kind = "port"
     if row["module"] and row["op"] != "input":
         box.title = _fitted(f"{box.title} in {module_title(row['module'].split('.'))}")

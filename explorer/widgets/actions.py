@@ -17,6 +17,8 @@ def why_not_live(history: History) -> str | None:
         return "This report comes from stock torch.compile. That needs a live session of this project's compiler."
     if history.live is None:
         return "This is a saved report. That needs a live session: run the model again under %%compile."
+    if history.live() is None:
+        return "The compiled callable no longer exists. That needs a live session: compile it again."
     return None
 
 

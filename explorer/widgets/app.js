@@ -22,9 +22,9 @@ import { followTheme } from "./theme.js";
 const NOTHING = { nodes: new Set(), lines: new Set(), kernels: new Set(), focus: {} };
 
 const TABS = [
-  { name: "Explore", view: exploreView },
+  { name: "Explore", view: exploreView, ofOneGraph: true },
   { name: "Findings", view: findingsView, count: (app) => app.overview.findings.length, alarming: true },
-  { name: "Fusions", view: fusionsView },
+  { name: "Fusions", view: fusionsView, ofOneGraph: true },
   { name: "Kernels", view: kernelsView, count: ({ model }) => model.targetsOf.size },
   { name: "Memory", view: memoryView },
   {
@@ -120,7 +120,7 @@ class App {
     for (const listener of this.listeners) listener(this.selection, source);
   }
 
-  /** Go to another graph. Only the view of the graph that was left knows its stages, so they are matched here. */
+  /** Go to another graph, at the same stage if it has that one. */
   useGraph(graph) {
     const { picture } = this.state;
     const stages = this.model.stages.get(graph) ?? [];
@@ -176,13 +176,29 @@ class App {
           this.model.position,
           change,
         ),
-      measure("Bench", "Time eager, the compiled code and each kernel", "bench"),
-      measure("Check", "Compare each op with eager", "check"),
+      this.graphMenu(),
+      measure(
+        "Bench",
+        "Time eager, the compiled code and each kernel, on made-up inputs of the recorded shapes",
+        "bench",
+      ),
+      measure("Check", "Compare each op with eager, on made-up inputs of the recorded shapes", "check"),
       button(icon("M1 4V1H4M8 1H11V4M11 8V11H8M4 11H1V8"), enlarge, {
         title: "Full screen",
         "aria-label": "Full screen",
       }),
     );
+  }
+
+  graphMenu() {
+    const { model, state } = this;
+    const options = model.graphs.map(({ graph }) => [graph, model.graphTitle(graph)]);
+    const change = (graph) => {
+      this.useGraph(graph);
+      this.open(state.tab, NOTHING);
+    };
+    const isWanted = options.length > 1 && TABS.find((tab) => tab.name === state.tab).ofOneGraph;
+    return isWanted && menu("Graph", options, state.picture.graph, change);
   }
 
   tabButton({ name, count, alarming }) {

@@ -3,7 +3,7 @@
 import { button, disclosure, empty, fill, h, section, tiles } from "./dom.js";
 import { counted, duration, groupBy, known, opLabel, size, total } from "./format.js";
 import { codeLine, languageOf, tokenLines } from "./highlight.js";
-import { graphMenu, kernelChip, nodeLink, placeLink } from "./links.js";
+import { kernelChip, nodeLink, placeLink } from "./links.js";
 import { kernelKey } from "./model.js";
 import { column, table } from "./table.js";
 
@@ -17,16 +17,11 @@ export async function fusionsView(app) {
   return h(
     ".page",
     {},
-    h(
-      ".heading",
-      {},
-      tiles([
-        [fused.length, "fused"],
-        [fused.length ? size(total(fused.map((row) => row.bytes_saved))) : size(0), "kept out of memory"],
-        [refused.length, "not fused"],
-      ]),
-      graphMenu(app),
-    ),
+    tiles([
+      [fused.length, "fused"],
+      [fused.length ? size(total(fused.map((row) => row.bytes_saved))) : size(0), "kept out of memory"],
+      [refused.length, "not fused"],
+    ]),
     h(".asking", {}, question(app, graph, answer), answer),
     section("Not fused", "by rule", refused.length ? refusals(app, refused, answer) : empty("Nothing was refused.")),
     section("Fused", "by kernel", fused.length ? groups(app, fused, answer) : empty("Nothing was fused.")),
@@ -145,6 +140,7 @@ function refusals(app, rows, answer) {
     ([, a], [, b]) => isAvoidable(b) - isAvoidable(a) || b.length - a.length,
   );
   const force = (row) =>
+    row.legal !== false &&
     app.liveButton("Force", "Fuse them if that is legal, and time it", answer, () =>
       whatIf(app, answer, row.graph, { fuse: [row.producer, row.consumer] }),
     );

@@ -4,7 +4,6 @@ import { Canvas } from "./canvas.js";
 import { groupDetails, nodeDetails } from "./details.js";
 import { button, download, empty, fill, h, light, load, menu, segments } from "./dom.js";
 import { duration, known, size, total } from "./format.js";
-import { graphMenu } from "./links.js";
 import { drawScene, sceneFile } from "./scene.js";
 
 const STAGE_NAMES = { aten: "ATen" };
@@ -26,6 +25,13 @@ export async function graphView(app) {
   await view.draw();
   app.onSelect((selection, source) => view.follow(selection, source));
   return view.pane;
+}
+
+/** The middle of the topmost boxes, on which a picture that is too wide opens. */
+function spine({ boxes }) {
+  const top = boxes.toSorted((a, b) => a.at[1] - b.at[1]).slice(0, 12);
+  const middles = top.map(({ at: [x, , width] }) => x + width / 2);
+  return (Math.min(...middles) + Math.max(...middles)) / 2;
 }
 
 class GraphView {
@@ -99,7 +105,6 @@ class GraphView {
     };
     fill(
       this.header,
-      graphMenu(app, () => change({}).then(() => app.select(null))),
       stages.length > 1 &&
         segments(
           "Stage",
@@ -121,6 +126,7 @@ class GraphView {
 
   async draw() {
     this.drawHeader();
+    this.app.drawBar(); // the graph may be another one
     const { graph, stage, grouping, scope } = this.picture;
     const { nodes } = this;
     this.scene = undefined;
@@ -138,8 +144,7 @@ class GraphView {
     const open = (item) => this.go({ scope: item.opens });
     this.drawing = drawing;
     this.scene = drawScene(drawing, nodes, { onBox: choose, onFrame: choose, onOpen: open });
-    const [x, , width] = drawing.boxes.reduce((top, box) => (box.at[1] < top[1] ? box.at : top), [0, Infinity, 0]);
-    this.canvas.show(this.scene.element, { width: drawing.width, height: drawing.height, startX: x + width / 2 });
+    this.canvas.show(this.scene.element, { width: drawing.width, height: drawing.height, startX: spine(drawing) });
     const step = ({ scope, title }) => h("button.link", { type: "button", onclick: () => this.go({ scope }) }, title);
     fill(this.trail, drawing.trail.length > 1 && drawing.trail.map((each, index) => [index > 0 && "›", step(each)]));
     this.paint();

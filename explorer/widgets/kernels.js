@@ -55,7 +55,7 @@ function kernelTable(app, kernels) {
     varies("launches") && column("runs", "launches", { numeric: true }),
     overLaunches("time", "seconds", duration),
     overLaunches("bytes", "bytes", size),
-    ...RESOURCES,
+    ...(kernels.every((kernel) => kernel.target === "cpu") ? RESOURCES.slice(0, 2) : RESOURCES),
   ];
   const element = table(app, kernels, columns.filter(Boolean), {
     sortBy: kernels.some((kernel) => known(kernel.seconds)) ? "time" : "bytes",

@@ -1,7 +1,7 @@
 // Small things that select what they name: a line, a kernel, a node.
 
-import { h, menu } from "./dom.js";
-import { known, opLabel } from "./format.js";
+import { h } from "./dom.js";
+import { opLabel } from "./format.js";
 
 function link(selector, properties, label, onclick) {
   const click = (event) => {
@@ -39,15 +39,4 @@ export function nodeLink(app, graph, name, stage) {
     if (app.state.tab === "Explore") app.select(selection);
     else app.open("Explore", selection);
   });
-}
-
-/** The choice of graph that all views share, where there is more than one. */
-export function graphMenu(app, onchange = () => app.open(app.state.tab)) {
-  const { model } = app;
-  const options = model.graphs.filter(({ graph }) => known(graph)).map(({ graph }) => [graph, model.graphTitle(graph)]);
-  const change = (graph) => {
-    app.useGraph(graph);
-    onchange();
-  };
-  return options.length > 1 && menu("Graph", options, app.state.picture.graph, change);
 }

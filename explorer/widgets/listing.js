@@ -3,7 +3,7 @@
 import { button, download, empty, fill, h, icon, light, load, menu, scrollTo, segments } from "./dom.js";
 import { counted, duration, known, size } from "./format.js";
 import { codeLine, languageOf, tokenLines } from "./highlight.js";
-import { kernelKey, lineKey } from "./model.js";
+import { kernelKey, launched, lineKey } from "./model.js";
 
 // The browser takes a second over this many lines. The rest is in the download.
 const MOST_LINES = 4000;
@@ -67,7 +67,7 @@ export function listingView(app, candidates = () => app.model.kernels) {
     const { focus, kernels } = selection;
     const isLit = shown.kernel && kernels.has(kernelKey(shown.kernel.graph, shown.kernel.name));
     const staysOnView = (source === pane && focus.line && focus.inListing) || (isLit && focus.node);
-    const next = staysOnView ? shown.kernel : (focus.kernel ?? shown.kernel ?? candidates()[0]);
+    const next = staysOnView ? shown.kernel : (focus.kernel ?? shown.kernel ?? dearest(candidates()));
     if (next && next !== shown.kernel) await show(next);
     const first = highlight(app.selection);
     if (source !== pane) scrollTo(code, first);
@@ -75,7 +75,11 @@ export function listingView(app, candidates = () => app.model.kernels) {
   fill(header, h("h3", {}, "Kernel"));
   fill(
     code,
-    empty(model.counts.kernels && !model.kernels.length ? "The kernels need a kernel." : "No generated kernel."),
+    empty(
+      model.counts.kernels && !model.kernels.length
+        ? "The generated code was too large to save here. Run the cell again to see it."
+        : "No generated kernel.",
+    ),
   );
   return pane;
 }
@@ -83,6 +87,11 @@ export function listingView(app, candidates = () => app.model.kernels) {
 export function codeBlock(elements, text) {
   const left = text.trimEnd().split("\n").length - elements.length;
   return h(".lines", {}, elements, left > 0 && empty(`${counted(left, "more line")} in the download.`));
+}
+
+function dearest(kernels) {
+  const column = kernels.some((kernel) => known(kernel.seconds)) ? "seconds" : "bytes";
+  return kernels.toSorted((a, b) => launched(b, column) - launched(a, column))[0];
 }
 
 function title(model, kernel) {
@@ -116,32 +125,45 @@ async function textOf(app, kernel, form) {
   return kernel.built.asm;
 }
 
-/** A comment that names a line of the user's holds for the code after it, up to the next such comment or a gap. */
+/**
+ * A comment that names a line of the user's holds for the code after it, up to the next such comment or a gap.
+ * In source, one at the end of a line holds for that line only, and so does one in the heading.
+ */
+function placesOf(lines, files, isSource) {
+  let running;
+  let isHeading = isSource;
+  return lines.map((tokens) => {
+    const textOfKind = (isComment) =>
+      tokens.filter(([, kind]) => (kind === "comment") === isComment).map(([text]) => text);
+    const code = textOfKind(false).join("").trim();
+    const named = [...textOfKind(true).join(" ").matchAll(PLACE)].find(([, name]) => files.has(name));
+    const own = named && [files.get(named[1]), Number(named[2])];
+    isHeading &&= !code;
+    if (own) running = isHeading || (isSource && code) ? undefined : own;
+    else if (isSource && (code === "}" || !tokens.length)) running = undefined;
+    return own ?? running;
+  });
+}
+
 function linkedLines(app, pane, kernel, text, form) {
   const { model } = app;
   const files = new Map();
   for (const file of [...model.labels.keys(), ...(kernel.lines ?? []).map(([file]) => file)]) {
     files.set(file.split(/[/\\]/).at(-1), file).set(model.place(file), file);
   }
-  let place;
   const lines = tokenLines(text, form === "source" ? languageOf(text) : "assembly").slice(0, MOST_LINES);
+  const places = placesOf(lines, files, form === "source");
+  // A cell's file name is a number that the user has never seen.
+  const relabel = (whole, name, line) => (files.has(name) ? model.place(files.get(name), line) : whole);
   return lines.map((tokens, index) => {
-    const comments = tokens
-      .filter(([, kind]) => kind === "comment")
-      .map(([comment]) => comment)
-      .join(" ");
-    const named = [...comments.matchAll(PLACE)].find(([, name]) => files.has(name));
-    const isTrailing = named && tokens.some(([piece, kind]) => kind !== "comment" && piece.trim()) && form === "source";
-    const own = named ? [files.get(named[1]), Number(named[2])] : undefined;
-    if (named || (form === "source" && /^\s*}?\s*$/.test(tokens.map(([piece]) => piece).join("")))) place = own;
-    const linked = place;
-    if (isTrailing) place = undefined;
+    const place = places[index];
     const select = () => {
-      const selection = model.selectLine(...linked, kernel.graph);
-      if (getSelection().isCollapsed)
-        app.select({ ...selection, focus: { ...selection.focus, inListing: true } }, pane);
+      const selection = model.selectLine(...place, kernel.graph);
+      selection.focus.inListing = true;
+      if (getSelection().isCollapsed) app.select(selection, pane);
     };
-    const element = codeLine(index + 1, tokens, { "data-linked": Boolean(linked), onclick: linked && select });
-    return { element, key: linked && lineKey(...linked) };
+    const shown = tokens.map(([piece, kind]) => [kind === "comment" ? piece.replace(PLACE, relabel) : piece, kind]);
+    const element = codeLine(index + 1, shown, { "data-linked": Boolean(place), onclick: place && select });
+    return { element, key: place && lineKey(...place) };
   });
 }

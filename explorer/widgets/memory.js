@@ -8,7 +8,8 @@ import { column, table } from "./table.js";
 
 export async function memoryView(app) {
   const { model } = app;
-  const [saved, paddings] = await Promise.all([model.table("saved"), model.table("paddings")]);
+  const [needed, paddings] = await Promise.all([model.table("saved"), model.table("paddings")]);
+  const saved = needed.filter((row) => !model.node(row.graph, row.node)?.parameter);
   const onPoint = ([graph, label]) => {
     const kernel = model.kernel(graph, label);
     app.open("Explore", kernel ? model.selectKernel(kernel) : model.selectNamed(graph, [label]));
@@ -26,7 +27,7 @@ export async function memoryView(app) {
     ),
     section(
       "For the backward pass",
-      saved.length > 0 && `${bytes(false)} saved, ${bytes(true)} recomputed`,
+      saved.length > 0 && `${bytes(false)} saved, ${bytes(true)} recomputed; weights are not counted`,
       saved.length ? savedTable(app, saved) : empty(none),
     ),
     section("Paddings", "of matmul shapes", paddings.length ? paddingTable(app, paddings) : empty(none)),

@@ -95,8 +95,10 @@ class Model {
 
   graphTitle(id) {
     const graph = this.graphs.find((each) => each.graph === id) ?? {};
-    const name = String(graph.function ?? "graph");
-    return `${id}: ${name}${graph.phase === "backward" ? " (backward)" : ""}${graph.segment ? ", after a break" : ""}`;
+    const name = String(graph.function ?? "")
+      .split("<locals>.")
+      .at(-1);
+    return `graph ${id}: ${graph.phase === "backward" ? "backward of " : ""}${name}${graph.segment ? ", after a break" : ""}`;
   }
 
   /** What the same captured op is at other stages. */
@@ -161,9 +163,12 @@ class Model {
   selectKernel(kernel) {
     const key = kernelKey(kernel.graph, kernel.name);
     const [file, line] = kernel.lines?.[0] ?? [];
-    const selection = this.selectNodes(this.byKernel.get(key) ?? [], { kernel, graph: kernel.graph });
+    // A cheap op is drawn in one kernel, but others may compute it again.
+    const computed = (kernel.nodes ?? []).map((name) => this.node(kernel.graph, name)).filter(Boolean);
+    const nodes = [...new Set([...(this.byKernel.get(key) ?? []), ...computed])];
+    const selection = this.selectNodes(nodes, { kernel, graph: kernel.graph });
     for (const place of kernel.lines ?? []) selection.lines.add(lineKey(...place));
-    selection.kernels.add(key);
+    selection.kernels = new Set([key]);
     selection.focus.file ??= file;
     selection.focus.line ??= line;
     return selection;

@@ -64,7 +64,7 @@ class Parts:
             yield from (["table", model.position, table] for table in tables if model[table])
             yield from (key for key in drawings if key[1] == model.position and key is drawings[0])
         for model in self.models:
-            yield from (["source", model.position, row["file"]] for row in model["sources"])
+            yield from (["source", model.position, file] for file in _files_of_note(model))
             yield from (["figure", model.position, name] for name in FIGURES)
         yield from drawings[1:MOST_DRAWINGS_IN_A_CELL]
         yield from self._listings(LISTINGS[:1])
@@ -72,6 +72,7 @@ class Parts:
     def keys_for_a_page(self) -> Iterator[Key]:
         yield from self.keys_for_a_cell()
         yield from self._listings(LISTINGS[1:])
+        yield from (["source", model.position, row["file"]] for model in self.models for row in model["sources"])
         yield from (["csv", table] for table in COLUMNS)
         unfolded = 0
         for model in self.models:
@@ -125,11 +126,13 @@ class Parts:
             "whyNotLive": why_not_live(model.history),
             "counts": {table: len(model[table]) for table in COLUMNS},
             "labels": [[file, model.label(file)] for file in dict.fromkeys(row["file"] for row in placed) if file],
+            "files": _files_of_note(model),
             "stages": [[graph, _in_order(stages)] for graph, stages in graphs.items()],
             "opening": next((key[2:5] for key in self._top_drawings(model)), None),
             "causes": [
                 {"subject": cause.subject, "values": cause.values, "compilations": cause.compilations}
                 | {"seconds": compile_seconds(model, cause.compilations), "row": cause.rows[-1]}
+                | {"after": cause.after}
                 for cause in causes(model)
             ],
         }
@@ -164,6 +167,15 @@ class Parts:
             trail.insert(0, {"scope": group.number, "title": group.title})
             group = group.parent
         return drawer.layout() | {"trail": trail, "dot": drawer.get_dot_graph().to_string()}
+
+
+def _files_of_note(model: Snapshot) -> list[str]:
+    """The files with ops or problems in them, the shortest first. The many others have only guards."""
+    tables = ("nodes", "breaks", "recompiles", "uncompiled")
+    named = {row.get("file") for table in tables for row in model[table]}
+    named |= {file for row in model["breaks"] for file, *_ in row.get("stack") or ()}
+    sources = sorted(model["sources"], key=lambda row: len(row["text"] or ""))
+    return [row["file"] for row in sources if row["file"] and row["file"] in named]
 
 
 def _in_order(stages: dict[str, list[Row]]) -> list[str]:

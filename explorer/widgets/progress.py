@@ -19,6 +19,7 @@ SAMPLE_SECONDS = 0.25
 # The innermost frame in one of these packages says what is going on. None: compiled code is running.
 _STAGES = {
     "compiler.runtime": None,
+    "compiler.graph.interpreter": None,
     "compiler.tracer": "tracing Python",
     "compiler.graph": "making the ATen graph",
     "compiler.lowering": "lowering ops to loops",
@@ -26,6 +27,7 @@ _STAGES = {
     "compiler.codegen": "writing kernels",
     "compiler.toolchain.timing": "timing kernels",
     "compiler.toolchain": "building kernels",
+    "compiler.driver.segments": "running the back end",
     "torch._inductor.output_code": None,
     "torch._inductor.compile_fx": "Inductor is compiling",
     "torch._dynamo.convert_frame": "Dynamo is tracing",

@@ -43,7 +43,7 @@ export async function recompilesView(app) {
   );
 }
 
-function causeCard(app, { subject, values, compilations, seconds, row }) {
+function causeCard(app, { subject, values, compilations, seconds, row, after }) {
   const answer = h(".answer");
   const verify = async () => {
     const { before, after } = await app.act("replay", row.fix);
@@ -68,6 +68,7 @@ function causeCard(app, { subject, values, compilations, seconds, row }) {
       h("span.grow", {}, placeLink(app, row)),
       h("em", {}, counted(compilations.length, "recompile"), known(seconds) && `, ${duration(seconds)} lost`),
     ),
+    after && h("p.muted", {}, "This is checked only because the graph breaks at", placeLink(app, after)),
     values.length > 0 && h("p", {}, shown, values.length > MOST_VALUES && "…"),
     h(
       "footer",

@@ -16,9 +16,10 @@ export async function sourceView(app) {
   const code = h(".code");
   const pane = h(".pane.source", {}, header, code);
   let shown = { file: undefined, lines: new Map() };
+  let isNew = true;
 
   async function show(file, wanted) {
-    const options = files.map((each) => [each, model.place(each)]);
+    const options = [...new Set([...model.files, file].filter(Boolean))].map((each) => [each, model.place(each)]);
     const choose = (chosen) => show(chosen).then(() => highlight(app.selection));
     fill(header, h("h3", {}, "Source"), options.length > 0 && menu("File", options, file, choose));
     shown = { file, lines: new Map() };
@@ -39,16 +40,23 @@ export async function sourceView(app) {
     if (files.includes(file) && (file !== shown.file || !shown.lines.has(line))) await show(file, line);
     const lit = highlight(app.selection);
     if (source !== pane) scrollTo(code, (file === shown.file && shown.lines.get(line)) || lit[0]?.[1]);
+    if (isNew && !lit.length) scrollTo(code, code.querySelector("[data-linked]"));
+    isNew = false;
   });
-  await show(firstFile(model, files));
+  await show(firstFile(model));
   return pane;
 }
 
-/** The file of the top finding, or else the one with the most compiled lines. */
-function firstFile(model, files) {
-  const lines = groupBy([...model.byLine.values()], (nodes) => nodes[0].file);
-  const busiest = files.toSorted((a, b) => (lines.get(b)?.length ?? 0) - (lines.get(a)?.length ?? 0))[0];
-  return model.findings.map((finding) => finding.file).find((file) => files.includes(file)) ?? busiest;
+/** Of the files with compiled lines: that of the top finding, a cell of the notebook, or the one with most heavy lines. */
+function firstFile(model) {
+  const nodes = groupBy(model.nodes, (node) => node.file);
+  const heavy = model.nodes.reduce((most, node) => Math.max(most, node.kernel ? model.bytes(node) : 0), 0) / 20;
+  const isHeavy = (node) => (model.bytes(node) ?? Infinity) >= heavy;
+  const work = (file) => new Set((nodes.get(file) ?? []).filter(isHeavy).map((node) => node.line)).size;
+  const isCell = (file) => /^(In\[|cell$)/.test(model.place(file));
+  const cells = model.files.filter((file) => isCell(file) && nodes.has(file));
+  const busiest = (cells.length ? cells : model.files).toSorted((a, b) => work(b) - work(a))[0];
+  return model.findings.map((finding) => finding.file).find((file) => nodes.has(file)) ?? busiest;
 }
 
 function listing(app, pane, file, text, elements, wanted) {

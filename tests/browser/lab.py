@@ -67,10 +67,19 @@ class Notebook(Tab):
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
+    def start(self, index):
+        self.page.evaluate(
+            """index => {
+                window.jupyterapp.shell.currentWidget.content.activeCellIndex = index;
+                window.running = window.jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            index,
+        )
+
     def run(self, index):
         """Run one cell to its end, and fail with its traceback if it raises."""
-        self.page.evaluate("index => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
-        self.command("notebook:run-cell")
+        self.start(index)
+        self.page.evaluate("async () => { await window.running }")
         tracebacks = self.page.evaluate(
             """index => window.jupyterapp.shell.currentWidget.content.widgets[index].model.toJSON().outputs
                 .flatMap(output => output.traceback ?? [])""",

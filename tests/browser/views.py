@@ -23,7 +23,7 @@ def settle(scope):
     expect(scope.locator(".cx [aria-busy=true]")).to_have_count(0, timeout=PATIENCE_MS)
 
 
-def downloaded(page, button):
+def downloaded(page, button, scope=None):
     with page.expect_download() as download:
-        page.get_by_role("button", name=button).click()
+        (scope or page).get_by_role("button", name=button).click()
     return Path(download.value.path()).read_text(encoding="utf-8")

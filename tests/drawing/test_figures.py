@@ -22,7 +22,7 @@ def test_the_roofline_bends_where_the_measured_limits_meet():
 
 def test_memory_names_its_peak():
     (live,) = explorer.figure(report_of(troubled_history()), "memory").data
-    assert (live.y, live.name) == ((512, 1024, 512), "graph 0, forward: peak 1.02 kB")
+    assert (live.y, live.name) == ((512, 1024, 512, 512), "graph 0, forward: peak 1.02 kB")
 
 
 def test_untimed_kernels_get_no_roofline():
