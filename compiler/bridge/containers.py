@@ -21,8 +21,10 @@ class Container(NamedTuple):
 
 def container_of(kind: type) -> Container | None:
     node, stored = pytree.SUPPORTED_NODES.get(kind), pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
-    if kind.__module__ == _RETURN_TYPES:  # what `torch.max` and its like give; torch leaves them without names
-        name = f"{_RETURN_TYPES}.{kind.__name__}"
+    if (
+        kind is torch.Size or kind.__module__ == _RETURN_TYPES
+    ):  # pytree would lose these types, or has no names for them
+        name = f"{kind.__module__}.{kind.__name__}"
         return Container(name, lambda items: (items, None), lambda items, _: kind(items), None, None, None)
     if node is None or stored is None:
         return None
@@ -40,6 +42,7 @@ def container_named(name: str) -> Container | None:
     module, _, short = name.rpartition(".")
     registry = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
     kind = getattr(torch.return_types, short, None) if module == _RETURN_TYPES else registry.get(name)
+    kind = torch.Size if name == "torch.Size" else kind
     return None if kind is None else container_of(kind)
 
 

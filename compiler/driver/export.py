@@ -1,9 +1,8 @@
 """`compiler.export`: one call of a model, with its weights frozen, as one shared library."""
 
-import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from types import MethodType
@@ -14,18 +13,15 @@ import torch
 from compiler.codegen.host.entry import Variant, write_entry
 from compiler.driver.compiled import compiled_of, name_of_callable
 from compiler.driver.exporting.build import link, plan_programs
+from compiler.driver.exporting.coverage import cover_other_sizes
 from compiler.driver.exporting.example import Example
-from compiler.driver.exporting.trace import Trace, depends_on_key_order, trace_model
+from compiler.driver.exporting.trace import depends_on_key_order, trace_model
 from compiler.driver.exporting.weights import WeightStore
-from compiler.records.errors import ExportError, GraphBreakError, OptionError
+from compiler.records.errors import ExportError, OptionError
 from compiler.runtime.call_spec import dump_signature, signature_of
 from compiler.runtime.export_file import write_export
 from compiler.toolchain.cpp import require_compiler
 from compiler.toolchain.isa import Isa, isa_named, machine, native_isa
-
-# A size of 1 broadcasts and a larger one does not, so each set of dynamic sizes that are 1 needs its own program.
-# This many serve every such set of three sizes.
-MOST_PROGRAMS = 8
 
 
 def export(
@@ -48,16 +44,18 @@ def export(
     signature = signature_of(model)
     example = Example(signature, args, kwargs)
     with torch.inference_mode(False), torch.no_grad():
-        traces = _trace_all(model, example)
+        general = trace_model(model, example, {})
+        general.require_dynamic(example)
+        general.warn_of_lost_changes()
+        traces = cover_other_sizes(model, example, general)
         state = {storage for trace in traces for storage in trace.state}
         programs = plan_programs([trace.frozen(state) for trace in traces], isa)
         variants = [
-            Variant(trace.ones, trace.conditions, trace.feeds, host, trace.results)
-            for trace, host in zip(traces, programs.hosts)
+            Variant(trace.conditions, trace.feeds, host, trace.results) for trace, host in zip(traces, programs.hosts)
         ]
         store = WeightStore(state)
-        entry = write_entry(example.arguments, traces[0].output_names, variants, isa, store.place)
-        if not depends_on_key_order(model, example, traces[0]):
+        entry = write_entry(example.arguments, general.output_names, variants, isa, store.place)
+        if not depends_on_key_order(model, example, general):
             example.allow_any_key_order()
     weights = store.finish()
     code = link(entry.source(weights.size, weights.checksum), programs.objects, entry.boxed)
@@ -67,7 +65,7 @@ def export(
         "cpu": {"name": isa.name, "machine": machine(), "features": sorted(isa.features)},
         "signature": dump_signature(signature),
         "inputs": example.tree,
-        "outputs": traces[0].output_tree,
+        "outputs": general.output_tree,
         "written": sorted({position for trace in traces for position in trace.written_arguments}),
         "operators": entry.operators,
         "kernels": programs.kernels,
@@ -79,27 +77,6 @@ def export(
 def include_path() -> str:
     """The folder of `exported_model.h`, for C programs that run exported libraries."""
     return str(resources.files("compiler.codegen.host") / "include")
-
-
-def _trace_all(model: Callable[..., Any], example: Example) -> list[Trace]:
-    """The general trace, then one for each set of its sizes at 1 that the model can take."""
-    general = trace_model(model, example, example.stand_ins(example.sizes, example.sizes))
-    general.require_dynamic(example)
-    general.warn_of_lost_changes()
-    traces = [general]
-    for ones in itertools.islice(_subsets(general.symbols), MOST_PROGRAMS - 1):
-        try:
-            trace = trace_model(model, example, example.stand_ins(*general.sizes_with_ones(ones)))
-        except (GraphBreakError, ExportError):
-            continue  # such a call fails the general program's conditions, with a message that gives the size
-        if trace.output_tree == general.output_tree:
-            traces.append(trace)
-    return traces
-
-
-def _subsets(items: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    for count in range(1, len(items) + 1):
-        yield from itertools.combinations(items, count)
 
 
 def _checked_call(model: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
@@ -120,9 +97,8 @@ def _original(model: Any) -> Callable[..., Any]:
         return model
     if isinstance(model, torch.nn.Module):
         return compiled.target
-    return (
-        MethodType(model.__func__.__wrapped__, model.__self__) if isinstance(model, MethodType) else model.__wrapped__
-    )  # type: ignore[attr-defined]
+    original = vars(getattr(model, "__func__", model))["__wrapped__"]
+    return MethodType(original, model.__self__) if isinstance(model, MethodType) else original
 
 
 def _destination(path: str | os.PathLike[str]) -> Path:

@@ -56,12 +56,19 @@ def lasting_changes(traced: Capture) -> Iterator[Change]:
     outside = traced.tracer.outside
     for known in outside.known.values():
         source = known.source
-        if known.written and not known.writes:
+        if known.written and not known.writes and _sequence_changes(known):
             yield Change(source.label, source.passed, NULL)
         for key, new in known.writes.items():
             label, old = _place(known, key)
             if not (outside.real_of(new) is old or (is_constant(new) and same_constant(new, old))):
                 yield Change(label, source.passed, old)
+
+
+def _sequence_changes(known: Known) -> bool:
+    """Assigning a module's buffer, even to itself, discards its name from a set that does not have it."""
+    if type(known.real) is not set or known.contents is not None:
+        return True
+    return any(method is not set.discard or args[0] in known.real for method, args in known.deferred)
 
 
 def _place(known: Known, key: Any) -> tuple[str, Any]:

@@ -108,20 +108,18 @@ def test_the_order_of_keys_is_kept_where_it_matters(exported):
         loaded({"a": a, "b": b}, d=a, c=b)
 
 
-def test_conditions_on_dynamic_sizes_are_checked(exported):
+def test_a_branch_on_a_dynamic_size_is_followed_or_refused(exported):
     def model(x, y):
-        return x + y if x.shape[0] > 3 else x - y
+        return x * y if x.shape[0] == 77 else x + y if x.shape[0] > 3 else x - y
 
     x, y = torch.ones(5), torch.ones(5)
     compiler.mark_dynamic(x, 0), compiler.mark_dynamic(y, 0)
     loaded = exported(model, x, y)
-    assert loaded(torch.ones(4), torch.ones(4)).tolist() == [2] * 4
-    assert loaded(torch.ones(1), torch.ones(1)).tolist() == [0]
-    with pytest.raises(compiler.ArgumentError, match=r"\.shape\[0\] > 3, but .\.shape\[0\] is 2"):
-        loaded(torch.ones(2), torch.ones(2))
-    with pytest.raises(
-        compiler.ArgumentError, match=r"x.shape\[0\] is 6 and y.shape\[0\] is 7|is 7 and x.shape\[0\] is 6"
-    ):
+    for size in (1, 2, 3, 4, 100):
+        assert_agrees(loaded(torch.ones(size), torch.ones(size)), model(torch.ones(size), torch.ones(size)))
+    with pytest.raises(compiler.ArgumentError, match=r"x.shape\[0\] != 77, but x.shape\[0\] is 77"):
+        loaded(torch.ones(77), torch.ones(77))
+    with pytest.raises(compiler.ArgumentError, match=r"shape\[0\] == .*y.shape\[0\] is 7"):
         loaded(torch.ones(6), torch.ones(7))
     with pytest.raises(compiler.ArgumentError, match="argument x cannot have size 0 in dimension 0"):
         loaded(torch.ones(0), torch.ones(0))

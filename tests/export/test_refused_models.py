@@ -28,7 +28,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     compiler.export(torch.relu, (torch.ones(2),), path=path)
     before = path.read_bytes()
     monkeypatch.setattr("compiler.records.atomic.os.fsync", full)
-    with pytest.raises(compiler.ExportError, match="cannot write .*No space left"):
+    with pytest.raises(compiler.ExportError, match=r"cannot write .*No space left"):
         compiler.export(torch.relu, (torch.ones(3),), path=path)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
@@ -36,7 +36,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
 def test_a_marked_dimension_that_cannot_vary(exported):
     x = torch.ones(4)
     compiler.mark_dynamic(x, 0)
-    with pytest.raises(compiler.ExportError, match="dimension 0 of argument x is marked dynamic.*only with size 4"):
+    with pytest.raises(compiler.ExportError, match=r"dimension 0 of argument x is marked dynamic.*only with size 4"):
         exported(lambda x, y: x + y, x, torch.ones(4))
 
 
@@ -92,5 +92,5 @@ def test_bad_options(tmp_path, call, message):
 
 def test_export_needs_a_compiler(exported, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(compiler.CompilerError, match="no-such-compiler.*install a C"):
+    with pytest.raises(compiler.CompilerError, match=r"no-such-compiler.*install a C"):
         exported(torch.relu, torch.ones(2))

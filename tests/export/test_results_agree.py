@@ -60,7 +60,7 @@ def test_python_arithmetic_on_a_dynamic_size_is_redone_at_each_call(exported):
         return x[: (rows + 1) // 2] * (1 / math.sqrt(rows)) + rows % 3, x.shape, rows / 4, -rows // 3
 
     loaded = exported(model, dynamic(torch.randn(6, 3), 0))
-    for rows in (6, 1, 7, 40):
+    for rows in (6, 1, 2, 3, 7, 40):
         x = torch.randn(rows, 3)
         assert_agrees(loaded(x), model(x))
         assert type(loaded(x)[1]) is torch.Size
@@ -76,15 +76,23 @@ def test_ops_without_kernels_run_in_libtorch(exported):
     x, y = torch.randn(4, 6, dtype=torch.float64), torch.randn(4, 2, dtype=torch.float64)
     loaded = exported(model, x, y)
     assert_agrees(loaded(x, y), model(x, y))
-    assert "aten::sort.stable" in loaded.metadata["operators"]
+    assert "aten::topk.default" in loaded.metadata["operators"]
 
 
 @torch.no_grad()
-def test_ops_that_take_a_scalar_run_in_libtorch_too(exported):
+def test_products_that_no_routine_serves_run_in_libtorch(exported):
     linear = nn.Linear(6, 3).double()
 
+    def model(x):
+        return linear(x).relu(), torch.baddbmm(x[0, :4], x[None], x.t()[None], beta=2, alpha=0.5)
+
+    x = torch.randn(4, 6, dtype=torch.float64)
+    assert_agrees(exported(model, x)(x), model(x))
+
+
+def test_ops_that_take_a_scalar_run_in_libtorch_too(exported):
     def model(x, z):
-        return linear(x).relu(), (z * 2.5 - z.flip(0)).conj(), torch.histc(x, 4, -1, 1), z + 1j
+        return (z * 2.5 - z.flip(0)).conj(), torch.histc(x, 4, -1, 1), z + 1j
 
     x, z = torch.randn(4, 6, dtype=torch.float64), torch.randn(5, dtype=torch.complex64)
     assert_agrees(exported(model, x, z)(x, z), model(x, z))
@@ -152,7 +160,7 @@ def test_writes_to_arguments_reach_the_caller(exported):
     with pytest.raises(CheckFailed, match="index"):
         loaded(cache, torch.tensor([4]), key * 5)
     assert cache.sum() == 3
-    with pytest.raises(compiler.ArgumentError, match="cache.*share memory with key"):
+    with pytest.raises(compiler.ArgumentError, match=r"cache.*share memory with key"):
         loaded(cache, position, cache[:1])
 
 
@@ -176,12 +184,12 @@ def test_each_loaded_model_updates_buffers_of_its_own(tmp_path):
 
 
 def test_random_draws_follow_torchs_seed(exported):
-    loaded = exported(lambda x: F.dropout(x, 0.5), torch.ones(1000))
+    loaded = exported(lambda x: F.dropout(x, 0.25), torch.ones(1000))
     torch.manual_seed(1)
     first, second = loaded(torch.ones(1000)), loaded(torch.ones(1000))
     torch.manual_seed(1)
     assert torch.equal(loaded(torch.ones(1000)), first) and not torch.equal(first, second)
-    assert 400 < first.count_nonzero() < 600
+    assert 650 < first.count_nonzero() < 850
 
 
 def test_an_error_in_libtorch_keeps_its_message(exported):

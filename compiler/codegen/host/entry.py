@@ -63,9 +63,8 @@ Returned = int | Number | FromArgument | FromWeights
 
 @dataclass(frozen=True)
 class Variant:
-    """A program, for the calls in which each of `ones`, an (argument, dimension), has size 1."""
+    """A program, for the calls whose sizes meet its conditions."""
 
-    ones: Sequence[tuple[int, int]]
     conditions: Sequence[str]
     feeds: Sequence[Feed]
     host: HostProgram
@@ -167,9 +166,12 @@ def _dispatch(arguments: Sequence[Argument], variants: Sequence[Variant]) -> lis
     for position, dim in _dynamic(arguments):
         message = string_literal(f"argument {arguments[position].name} cannot have size 0 in dimension {dim}")
         lines.append(f'if ({size_name(position, dim)} == 0) return report(CE_BAD_ARGUMENT, "%s", {message});')
-    for number, variant in sorted(enumerate(variants), key=lambda pair: -len(pair[1].ones)):
-        test = " && ".join(f"{size_name(*one)} == 1" for one in variant.ones)
-        lines.append(f"{f'if ({test}) ' if test else ''}return program{number}(model, inputs, outputs);")
+    for number, variant in enumerate(variants):
+        test = " && ".join(map(arithmetic_code, variant.conditions)) or "true"
+        lines.append(f"if ({test}) return program{number}(model, inputs, outputs);")
+    # The lower bounds come first among the conditions, and are the least likely to be what the caller got wrong.
+    unmet = sorted(variants[0].conditions, key=lambda condition: condition.endswith(">= 2"))
+    lines += [*(_refusal(condition, arguments) for condition in unmet), "__builtin_unreachable();"]
     return lines
 
 
@@ -209,7 +211,6 @@ def _program(variant: Variant, arguments: Sequence[Argument], place: PlaceWeight
     results = [outputs[each] if isinstance(each, int) else _result(each, body, place) for each in variant.results]
     opening = [
         *_read_sizes(arguments),
-        *(_condition(condition, arguments) for condition in variant.conditions),
         *(f"if (const int status = check_written(inputs, {position})) return status;" for position in written),
         f"Tensor t[{body.tensor_count + 1}] = {{}};",
         f"Frame frame(model, t, {body.tensor_count});",
@@ -247,7 +248,7 @@ def _result(result: Number | FromArgument | FromWeights, body: CppBody, place: P
     return variable
 
 
-def _condition(python: str, arguments: Sequence[Argument]) -> str:
+def _refusal(python: str, arguments: Sequence[Argument]) -> str:
     def label(match: re.Match[str]) -> str:
         return f"{arguments[int(match[1])].name}.shape[{match[2]}]".replace("%", "%%")
 

@@ -15,6 +15,10 @@ from compiler.loops.program import Operand
 from compiler.records.errors import ExportError
 
 _WHOLE_NUMBERS = ("IntType", "SymIntType", "ScalarTypeType", "LayoutType", "MemoryFormatType")
+_PRODUCTS = {
+    torch.ops.aten.addmm.default: "aoti_torch_cpu_addmm_out",
+    torch.ops.aten.baddbmm.default: "aoti_torch_cpu_baddbmm_out",
+}
 _RETURN_LETTERS = {"Tensor": "T", "Optional[Tensor]": "?", "List[Tensor]": "L", "int": "-", "float": "-", "bool": "-"}
 
 
@@ -34,7 +38,9 @@ def write_call(
     schema, encoder = schema_of(op), _Encoder(op, tensor)
     arguments = [encoder.encode(named[formal.name], formal.real_type, formal.N) for formal in schema.arguments]
     letters = [_RETURN_LETTERS.get(str(returned.type)) for returned in schema.returns]
-    boxed = encoder.boxed or None in letters
+    dispatch = "call_boxed" if encoder.boxed or None in letters else "call_stable"
+    if op in _PRODUCTS and named["self"].array.dtype.is_floating_point:
+        dispatch = f"call_product<{_PRODUCTS[op]}>"
     places = []
     for variable, path in results:
         position, item, *_ = (*path, 0) if len(letters) > 1 else (0, *path, 0)
@@ -46,7 +52,7 @@ def write_call(
         string_literal("".join(letter or "-" for letter in letters)),
         f"{{{', '.join(places)}}}",
     ]
-    return OperatorCall(f"frame.call({'call_boxed' if boxed else 'call_stable'}, {{{', '.join(fields)}}});", boxed)
+    return OperatorCall(f"frame.call({dispatch}, {{{', '.join(fields)}}});", dispatch == "call_boxed")
 
 
 class _Encoder:

@@ -61,7 +61,7 @@ def plan_programs(graphs: Sequence[GraphModule], isa: Isa) -> Programs:
 
 def link(entry: str, objects: Sequence[Build], boxed: bool) -> bytes:
     if boxed:
-        with_runtime = ("-fexceptions", "-frtti", "-fthreadsafe-statics", "-O1")
+        with_runtime = ("-fexceptions", "-frtti", "-fthreadsafe-statics", "-O0")
         objects = [Build(boxed_source(), GENERIC, [*_OBJECT, *with_runtime, *shim.header_flags()]), *objects]
     finish_builds(objects)
     inputs = [*(str(build.result()) for build in objects), f"-L{shim.library_folder()}", "-ltorch_cpu", "-ldl"]

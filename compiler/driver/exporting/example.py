@@ -19,8 +19,8 @@ from compiler.runtime.call_spec import describe_arguments
 from compiler.runtime.trees import MAPPINGS, Node, map_tree
 
 Dimension = tuple[int, int]  # an argument's position among the tensors, and one of its dimensions
-# The tracer takes sizes 0 and 1 for constants, so a dynamic dimension is traced at this size or more.
-SMALLEST_DYNAMIC_SIZE = 2
+# The tracer takes sizes 0 and 1 for constants. A marked dimension that has one of them is traced at this size.
+STAND_IN_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,10 @@ class Example:
         self.sizes: dict[Dimension, int] = {}  # of the dynamic dimensions
         self.tree = describe_arguments(signature, args, kwargs, self._describe)
 
-    def stand_ins(self, sizes: Mapping[Dimension, int], dynamic: Collection[Dimension]) -> StandIns:
-        """The call with `sizes` in the marked dimensions, of which only `dynamic` are still marked."""
+    def stand_ins(self, sizes: Mapping[Dimension, int]) -> StandIns:
+        """The call with `sizes` in the marked dimensions."""
+        sizes = self.sizes | dict(sizes)
+        dynamic = {dimension for dimension, size in sizes.items() if size > 1}
         tensors: list[torch.Tensor] = []
 
         def stand_in(value: Any) -> Any:
@@ -85,7 +87,8 @@ class Example:
             raise ExportError(f"argument {label} is not a plain dense CPU tensor, and export takes no other kind")
         position, marked = len(self.arguments), tracing_fakes.marked_dimensions(value)
         shape = tuple(None if dim in marked else size for dim, size in enumerate(value.shape))
-        self.sizes |= {(position, dim): max(value.shape[dim], SMALLEST_DYNAMIC_SIZE) for dim in sorted(marked)}
+        for dim in sorted(marked):
+            self.sizes[position, dim] = value.shape[dim] if value.shape[dim] > 1 else STAND_IN_SIZE
         self.arguments.append(Argument(label, value.dtype, shape))
         self.orders.append(_order_in_memory(value))
         return {"tensor": position, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(shape)}

@@ -1,14 +1,14 @@
 """One call, traced whole: its functional graph, what feeds each of its inputs, and what becomes of each output."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from compiler.bridge import symbolic_terms, tracing_fakes
+from compiler.bridge import tracing_fakes
 from compiler.bridge.dispatcher import storage_key
 from compiler.codegen.host.entry import Feed, FromArgument, FromWeights, Number, Returned, Seed, size_name
 from compiler.driver.exporting.example import Dimension, Example, StandIns
@@ -40,28 +40,8 @@ class Trace:
     fingerprint: list[Any] = field(repr=False)
 
     @property
-    def ones(self) -> list[Dimension]:
-        return [dimension for dimension, size in self.sizes.items() if type(size) is int and size == 1]
-
-    @property
     def written_arguments(self) -> list[int]:
         return [feed.position for feed in self.feeds if isinstance(feed, FromArgument) and feed.written]
-
-    @property
-    def symbols(self) -> list[Any]:
-        """The sizes that can vary apart from each other, as sympy symbols."""
-        terms = (tracing_fakes.expression_of(size) for size in self.sizes.values() if type(size) is not int)
-        return list(dict.fromkeys(symbol for term in terms for symbol in sorted(term.free_symbols, key=str)))
-
-    def sizes_with_ones(self, symbols: Collection[Any]) -> tuple[dict[Dimension, int], set[Dimension]]:
-        """The size of each marked dimension once `symbols` are 1, and the dimensions that can then still vary."""
-        sizes, dynamic = {}, set()
-        for dimension, size in self.sizes.items():
-            term = tracing_fakes.expression_of(size).subs(dict.fromkeys(symbols, 1))
-            sizes[dimension] = int(symbolic_terms.example_value(term, size))
-            if term.free_symbols:
-                dynamic.add(dimension)
-        return sizes, dynamic
 
     def frozen(self, state: Collection[int]) -> fx.GraphModule:
         weights = {position: feed.tensor for position, feed in enumerate(self.feeds) if isinstance(feed, FromWeights)}
@@ -83,18 +63,22 @@ class Trace:
                 "library does not have: every call runs as the next one would now. Keep state in a buffer, and update "
                 "it in place",
                 CompilerWarning,
-                stacklevel=4,
+                stacklevel=3,
             )
 
 
-def trace_model(model: Callable[..., Any], example: Example, stand_ins: StandIns) -> Trace:
+def trace_model(
+    model: Callable[..., Any], example: Example, sizes: Mapping[Dimension, int], numbers: Collection[str] = ()
+) -> Trace:
+    """The outputs named in `numbers` are returned by the library even where they are constant at these sizes."""
+    stand_ins = example.stand_ins(sizes)
     with trace_whole(model, stand_ins.args, stand_ins.kwargs, dynamic=False) as traced:
-        return _Reader(traced, Call(model, stand_ins.args, stand_ins.kwargs), example, stand_ins).read()
+        return _Reader(traced, Call(model, stand_ins.args, stand_ins.kwargs), example, stand_ins, numbers).read()
 
 
 def depends_on_key_order(model: Callable[..., Any], example: Example, general: Trace) -> bool:
     """Whether the model computes something else when each dict among its arguments has its keys in another order."""
-    stand_ins = example.stand_ins(example.sizes, example.sizes)
+    stand_ins = example.stand_ins({})
     if (rotated := example.with_rotated_keys(stand_ins)) is None:
         return False
     try:
@@ -106,7 +90,10 @@ def depends_on_key_order(model: Callable[..., Any], example: Example, general: T
 
 
 class _Reader:
-    def __init__(self, traced: Capture, call: Call, example: Example, stand_ins: StandIns) -> None:
+    def __init__(
+        self, traced: Capture, call: Call, example: Example, stand_ins: StandIns, numbers: Collection[str] = ()
+    ) -> None:
+        self._numbers = numbers
         self._traced, self._example, self._stand_ins = traced, example, stand_ins
         self._expressions = SizeExpressions(stand_ins, call._asdict())
         self._positions = {id(tensor): position for position, tensor in enumerate(stand_ins.tensors)}
@@ -167,7 +154,7 @@ class _Reader:
 
     def _feed(self, item: GraphInput) -> Feed:
         if item.tensor is None:
-            return self._number(item.source, item.real)
+            return _number(self._expressions.python(item.source), item.real)
         if item.source.passed and id(item.real) not in self._positions:
             raise ExportError(f"{item.source.label} is a tensor that its container's flatten function does not give")
         return self._outside_tensor(item.real, item.source.label)
@@ -179,23 +166,23 @@ class _Reader:
             raise ExportError(f"{label} is on {tensor.device}, and export builds only for the CPU")
         return FromWeights(tensor.detach())
 
-    def _number(self, source: Any, example: Any) -> Number:
-        return Number(self._expressions.python(source), torch.float64 if isinstance(example, float) else torch.int64)
-
     def _describe_output(self, value: Any, label: str) -> Node | None:
-        if not isinstance(value, torch.Tensor | Computed):
+        is_number = isinstance(value, Computed) or (label in self._numbers and type(value) in (int, float))
+        if not (is_number or isinstance(value, torch.Tensor)):
             return None
-        if id(value) not in self._output_numbers:
+        if is_number or id(value) not in self._output_numbers:
             self._output_numbers[id(value)] = len(self._results)
             self._output_names.append(label)
             self._results.append(self._result(value, label))
-        return {"number" if isinstance(value, Computed) else "tensor": self._output_numbers[id(value)]}
+        return {"number" if is_number else "tensor": self._output_numbers[id(value)]}
 
-    def _result(self, value: torch.Tensor | Computed, label: str) -> Returned:
-        if isinstance(value, Computed):
-            if isinstance(value, str):
-                raise ExportError(f"{label} is a string made from a dynamic size, which a library cannot return")
-            return self._number(value.source, value)
+    def _result(self, value: Any, label: str) -> Returned:
+        if isinstance(value, str):
+            raise ExportError(f"{label} is a string made from a dynamic size, which a library cannot return")
+        if not isinstance(value, torch.Tensor):
+            return _number(
+                self._expressions.python(value.source) if isinstance(value, Computed) else repr(value), value
+            )
         position = next((at for at, output in enumerate(self._traced.outputs) if output is value), None)
         return self._outside_tensor(value, label) if position is None else position
 
@@ -213,3 +200,7 @@ class _Reader:
                 )
             lost.append(change.label)
         return lost
+
+
+def _number(python: str, example: Any) -> Number:
+    return Number(python, torch.float64 if isinstance(example, float) else torch.int64)

@@ -35,6 +35,8 @@ int32_t torch_list_size(void* list, size_t*);
 int32_t torch_list_get_item(void* list, size_t, uint64_t*);
 int32_t torch_delete_list(void* list);
 int32_t torch_new_string_handle(const char*, size_t, void** text);
+int32_t aoti_torch_cpu_addmm_out(Tensor out, Tensor bias, Tensor left, Tensor right, double beta, double alpha);
+int32_t aoti_torch_cpu_baddbmm_out(Tensor out, Tensor bias, Tensor left, Tensor right, double beta, double alpha);
 // These came with torch 2.13.
 __attribute__((weak)) int32_t torch_new_stable_ivalue(uint64_t**);
 __attribute__((weak)) int32_t torch_delete_stable_ivalue(uint64_t*);
@@ -135,6 +137,21 @@ const char* call_stable(const Call& call) {
     }
   }
   return nullptr;
+}
+
+// The commonest ops that take Scalars have functions of their own in the shim. Each resizes its empty result.
+template <auto function>
+const char* call_product(const Call& call) {
+  const Argument* given = call.arguments.begin();
+  const auto factor = [](const Argument& of) { return of.kind == Argument::REAL ? of.real : double(of.integer); };
+  const i64 size = 0, stride = 1;
+  int32_t dtype = 0;
+  Tensor* out = call.results.begin()->place;
+  aoti_torch_get_dtype(given[1].tensor(), &dtype);
+  const bool failed =
+      aoti_torch_empty_strided(1, &size, &stride, dtype, aoti_torch_device_type_cpu(), -1, out) ||
+      function(*out, given[0].tensor(), given[1].tensor(), given[2].tensor(), factor(given[3]), factor(given[4]));
+  return failed ? shim_error() : nullptr;
 }
 
 }  // namespace
