@@ -127,6 +127,7 @@ class Build:
         self._compiler = require_compiler()
         self._flags = [*self._compiler.code_flags(isa or native_isa()), *flags]
         self._standalone = standalone
+        self._keeps_assembly = not flags and not standalone
         self._key = cache.key("library", self._compiler.version, self._flags, standalone, source)
         self._path = cache.get_file(self._key, ".so")
         self._job: _Job | None = None
@@ -137,18 +138,21 @@ class Build:
         if self._path is None and (self._job is None or self._job.owner != os.getpid()):
             self._job = None
             with contextlib.suppress(OSError):  # `result` tries other ways, and reports the fault
-                self._job = _Job(self._source, self._command(quick=True), place=None)
+                self._job = _Job(self._source, self._commands(quick=True), place=None)
 
     def result(self) -> Path:
         """Wait for the library. May be called again, also after an interrupt or in a forked child."""
         if self._path is None:
             self.start()
             job, self._job = self._job, None
-            content = None
+            made = None
             if job is not None:
                 with contextlib.suppress(ToolchainError):
-                    content = job.finish()
-            self._path = cache.put_file(self._key, ".so", content or _run(self._source, self._command(quick=False)))
+                    made = job.finish()
+            made = made or _run(self._source, self._commands(quick=False))
+            if _Job.ASSEMBLY in made:
+                cache.put_file(self._key, ".s", made[_Job.ASSEMBLY])
+            self._path = cache.put_file(self._key, ".so", made[_Job.OUTPUT])
         return self._path
 
     def load(self) -> ctypes.CDLL:
@@ -166,35 +170,48 @@ class Build:
             self._job.close()
             self._job = None
 
-    def _command(self, quick: bool) -> list[str]:
-        linking = self._compiler.link_flags(self._standalone, quick)
-        return [*self._compiler.command, _Job.SOURCE, *self._flags, *linking, "-o", _Job.OUTPUT]
+    def assembly(self) -> str:
+        """The text that the library is assembled from."""
+        self.result()
+        if kept := cache.get_file(self._key, ".s"):
+            with contextlib.suppress(OSError):
+                return kept.read_text(errors="replace")
+        text = _run(self._source, [self._compiling(_Job.OUTPUT)])[_Job.OUTPUT]
+        cache.put_file(self._key, ".s", text)
+        return text.decode(errors="replace")
+
+    def _commands(self, quick: bool) -> list[list[str]]:
+        """Two steps take 5 ms longer than one, and spare the reports a second run of the whole compiler."""
+        linking = [*self._compiler.link_flags(self._standalone, quick), "-o", _Job.OUTPUT]
+        if quick and self._keeps_assembly:
+            return [self._compiling(_Job.ASSEMBLY), [*self._compiler.command, _Job.ASSEMBLY, *linking]]
+        return [[*self._compiler.command, _Job.SOURCE, *self._flags, *linking]]
+
+    def _compiling(self, output: str) -> list[str]:
+        return [*self._compiler.command, _Job.SOURCE, *self._flags, "-S", "-o", output]
 
 
 def assembly(source: str, isa: Isa | None = None) -> str:
     """The assembly of the code that `build_libraries` makes from `source`."""
-    compiler = require_compiler()
-    flags = compiler.code_flags(isa or native_isa())
-    key = cache.key("assembly", compiler.version, flags, source)
-    command = [*compiler.command, _Job.SOURCE, *flags, "-S", "-o", _Job.OUTPUT]
-    text, _ = cache.remember(key, lambda: _run(source, command).decode())
-    return text
+    return Build(source, isa).assembly()
 
 
 class _Job:
     """A run of the compiler in a folder of its own. Both end when the job is closed or dropped."""
 
     SOURCE = "source.cpp"
+    ASSEMBLY = "source.s"
     OUTPUT = "output"
 
-    def __init__(self, source: str, command: list[str], place: str | None) -> None:
+    def __init__(self, source: str, commands: list[list[str]], place: str | None) -> None:
         self.owner = os.getpid()
         self._folder = Path(tempfile.mkdtemp(prefix="compile-explorer-build-", dir=place))
         try:
             (self._folder / self.SOURCE).write_text(source, encoding="utf-8", errors="replace")
             with (self._folder / "log").open("wb") as log:
                 self._process = subprocess.Popen(
-                    command,
+                    " && ".join(map(shlex.join, commands)),
+                    shell=True,
                     cwd=self._folder,
                     env=os.environ | {"TMPDIR": str(self._folder)},
                     stdin=subprocess.DEVNULL,
@@ -207,12 +224,13 @@ class _Job:
             raise
         self.close = weakref.finalize(self, _end_job, self.owner, self._process, self._folder)
 
-    def finish(self) -> bytes:
+    def finish(self) -> dict[str, bytes]:
+        """The output, and the assembly if there is any, by their names."""
         try:
             status = self._process.wait()
-            output = self._folder / self.OUTPUT
-            if status == 0 and output.exists():
-                return output.read_bytes()
+            if status == 0 and (self._folder / self.OUTPUT).exists():
+                paths = (self._folder / name for name in (self.OUTPUT, self.ASSEMBLY))
+                return {path.name: path.read_bytes() for path in paths if path.exists()}
             log = (self._folder / "log").read_text(errors="replace").splitlines()
             raise ToolchainError("\n".join([f"the C++ compiler failed with status {status}:", *log[:_ERROR_LINES]]))
         finally:
@@ -229,12 +247,12 @@ def _end_job(owner: int, process: subprocess.Popen[bytes], folder: Path) -> None
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(source: str, command: list[str]) -> bytes:
+def _run(source: str, commands: list[list[str]]) -> dict[str, bytes]:
     """Run the compiler to its end, moving to another temporary folder if one has no room."""
     fault: Exception | None = None
     for place in cache.scratch_places():
         try:
-            return _Job(source, command, place).finish()
+            return _Job(source, commands, place).finish()
         except OSError as error:
             fault = error
         except ToolchainError as error:

@@ -31,7 +31,7 @@ class CpuResources:
 
 
 def cpu_resources(source: str, function: str, isa: Isa | None = None) -> CpuResources:
-    """The resources of the `extern "C"` function of that name. Compiles `source` once more, through the cache."""
+    """The resources of the `extern "C"` function of that name. Builds `source` if the cache lacks it."""
     functions = _functions(source, isa or native_isa())
     entry = next((name for name in (function, "_" + function) if name in functions), None)
     if entry is None:

@@ -39,6 +39,12 @@ def test_corrupt_or_evicted_library_is_built_again():
     assert build.load().answer() == 5
 
 
+def test_assembly_is_kept_from_the_build(monkeypatch):
+    cpp.build_libraries([returning(12345)])
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert "12345" in cpp.assembly(returning(12345))
+
+
 def test_arithmetic_is_eagers():
     source = """extern "C" float difference(float a, float b, float c) { return a * b - c; }
                 extern "C" int grows(int n) { return n + 1 > n; }"""
