@@ -77,3 +77,8 @@ opinfo: $(READY)  ## PyTorch's table of operators against eager, values and grad
 .PHONY: fuzz
 fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator and the C++
 	CASES=2000 $(BIN)/python -m pytest -n 2 tests/schedule/test_random_graphs.py
+
+.PHONY: gpu-check
+gpu-check: $(READY)  ## With no GPU: build every workload's kernels, and those of the Triton tests, for four chips
+	$(BIN)/python -m tests.sweeps.gpu_builds $(ARGS)
+	ALL_CHIPS=1 $(BIN)/python -m pytest -n 2 tests/codegen/triton tests/driver/test_workloads_in_triton.py
