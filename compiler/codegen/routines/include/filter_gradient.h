@@ -18,33 +18,41 @@ class FilterGradient {
     const bool worthwhile = work > work_worth_threads;
     // With too few blocks of filters for the threads, they split the pixels too, and their sums are added at the end.
     const long threads = worthwhile ? max_threads() : 1;
-    const long parts = tasks >= 4 * threads || tasks % threads == 0 ? 1 : min(threads, ceil_div(of.pixels(), 256));
+    const long wanted = tasks % threads == 0 ? 1 : min(threads, ceil_div(4 * threads, tasks));
+    const long parts = max(1, min(wanted, of.pixels() / most_pixels));
     const long size = of.groups * of.output_channels * of.input_channels * of.taps();
-    const Scratch partial(max(0, parts - 1) * size, Scratch::shared_slot);
+    const Scratch partial((parts - 1) * size, Scratch::shared_slot);
     if (!partial.data()) return out_of_memory;
 
     const Status status = parallel_with_scratch(worthwhile, floats, [&](int thread, int threads, float* scratch) {
-      const Range own = share(max(1, parts) * tasks, thread, threads);
+      const Range own = share(parts * tasks, thread, threads);
       for (long index = own.begin; index < own.end; ++index) {
         const long part = index / tasks, task = index % tasks;
         const long channel = task % channel_blocks * channel_block;
         const long column = task / channel_blocks % panels * panel_columns;
         compute(part ? partial.data() + (part - 1) * size : of.filters.data, scratch, task / channel_blocks / panels,
-                share(of.pixels(), part, max(1, parts)), {channel, min(channel + channel_block, of.input_channels)},
+                share(of.pixels(), part, parts), {channel, min(channel + channel_block, of.input_channels)},
                 {column, min(column + panel_columns, of.output_channels)});
       }
     });
-    for (long part = 1; part < parts; ++part) {
-      for (long i = 0; i < size; i += lanes) {
-        const FirstLanes some(size - i);
-        some.store(of.filters.data + i, some.load(of.filters.data + i) + some.load(partial.data() + (part - 1) * size + i));
-      }
-    }
+    if (parts > 1) add_parts(partial.data(), parts - 1, size);
     return status;
   }
 
  private:
   static constexpr long most_pixels = 2 * longest_chain;
+
+  CE_INLINE void add_parts(const float* parts, long count, long size) const {
+    parallel(true, [&](int thread, int threads) {
+      const Range own = share(size, thread, threads, lanes);
+      for (long i = own.begin; i < own.end; i += lanes) {
+        const FirstLanes some(own.end - i);
+        Vec sum = some.load(of.filters.data + i);
+        for (long part = 0; part < count; ++part) sum += some.load(parts + part * size + i);
+        some.store(of.filters.data + i, sum);
+      }
+    });
+  }
 
   __attribute__((noinline)) void compute(float* result, float* scratch, long group, Range pixels, Range channels,
                                          Range columns) const {
