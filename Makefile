@@ -82,3 +82,11 @@ fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator 
 gpu-check: $(READY)  ## With no GPU: build every workload's kernels, and those of the Triton tests, for four chips
 	$(BIN)/python -m tests.sweeps.gpu_builds $(ARGS)
 	ALL_CHIPS=1 $(BIN)/python -m pytest -n 2 tests/codegen/triton tests/driver/test_workloads_in_triton.py
+
+.PHONY: screenshots explorer-bench
+
+screenshots: $(READY)  ## Write docs/images from real cells in JupyterLab; ARGS names some of them. Needs chromium
+	$(BIN)/python -m tests.browser.screenshots $(ARGS)
+
+explorer-bench: $(READY)  ## Time the explorer on a graph of 3,000 nodes, and weigh a saved cell. Needs chromium
+	$(BIN)/python -m benchmarks.explorer_speed
