@@ -38,9 +38,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def hook_table(tensor: torch.Tensor) -> dict[int, Any]:
     """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
-    tensor._backward_hooks = hooks = OrderedDict[int, Any]()
-    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
-    return hooks
+    node: Any = tensor.grad_fn
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        node._register_hook_dict(tensor)
+    return tensor._backward_hooks
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:

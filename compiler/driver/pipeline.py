@@ -20,6 +20,7 @@ from compiler.graph.footprint import footprint
 from compiler.graph.functional import Functional, functionalise
 from compiler.graph.joint import Joint, Request
 from compiler.graph.rows import node_rows
+from compiler.graph.symbols import template
 from compiler.graph.unsupported import Unsupported
 from compiler.lowering import has_lowering
 from compiler.records.history import GraphLog
@@ -61,7 +62,7 @@ def compile_graph(
         run = _differentiable(run, captured, functional, joint, program.output_orders, options, log)
     boundary = functional.boundary
     misplaced = _counted(captured, "inputs lie in their storage differently than when the graph was compiled", log)
-    run = with_boundary(run, boundary, with_rollback(misplaced, boundary.written))
+    run = with_boundary(run, boundary, with_rollback(misplaced, boundary.written), joint is not None)
     run.draws_random = boundary.seed_device is not None or functional.library_draws  # type: ignore[attr-defined]
     return run
 
@@ -87,16 +88,16 @@ def _differentiable(
         with without_modes(), _timed(backward_log, "back end"):
             program = compile_aten(backward.module, options, backward_log)
         backward_log.row["seconds"] = time.perf_counter() - started
-        return CompiledBackward(program.run, backward.needs)
+        return CompiledBackward(program.run, backward.needs, template(backward.strides))
 
     boundary, trace = functional.boundary, functional.trace
     changed = sorted({*boundary.written, *(position for position, _ in boundary.reshapes)})
-    needed = ancestors(functional.planner.results[root.result].node for root in joint.roots)
+    needed = ancestors(result.node for result in functional.planner.results if result.tensor is not None)
     steady = [given.position for given in trace.inputs if given.node in needed and given.position not in changed]
     eager = EagerBackward(
         captured, joint.roots, joint.input_positions, steady, changed, trace.input_count, functional.library_draws
     )
-    compiled = CompiledBackwards(joint.roots, compile_backward)
+    compiled = CompiledBackwards(compile_backward)
     result_count = len(functional.planner.results)
     return DifferentiableGraph(
         forward, result_count, joint.roots, joint.saved, joint.input_positions, boundary.symbols, compiled, eager

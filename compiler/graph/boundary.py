@@ -16,12 +16,16 @@ from torch import fx
 from compiler.bridge.engine import version_of, view_base
 from compiler.graph.extract import ancestors
 from compiler.graph.geometry import is_dense
+from compiler.graph.gradients import edge_key, nearest
 from compiler.graph.memory import Memory, View
 from compiler.graph.operators import is_view
 from compiler.graph.overlap import Sharing
 from compiler.graph.symbols import Symbols
 from compiler.graph.trace import Input, Span, Trace
 from compiler.graph.unsupported import Unsupported
+
+# Where the caller finds a tensor after the graph has run.
+SeenAs = tuple[Literal["input", "output", "base of output"], int]
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Output:
-    source: Literal["input", "result", "output", "value"]  # "output" is an earlier one; "value" is no tensor
+    source: Literal["input", "result", "output", "value"]  # "output" is another one; "value" is no tensor
     index: int = 0
     value: Any = None
     steps: tuple[Step, ...] = ()
@@ -73,7 +77,7 @@ class Result:
     node: fx.Node
     memory: Memory
     tensor: torch.Tensor | None  # the fake that autograd knows it by, if it is differentiable
-    seen_as: tuple[Literal["input", "output", "base of output"], int]  # where to find it after an eager run
+    seen_as: SeenAs
 
 
 class Planner:
@@ -91,6 +95,13 @@ class Planner:
         symbols = Symbols([node.meta["val"] for node in trace.placeholders])
         self.boundary = Boundary(symbols, trace.spans, sharings, None if seed is None else seed.meta["val"].device)
         with trace.resumed():
+            if trace.recorder.has_stale_view_history():
+                raise Unsupported("a tensor that needs gradients is reshaped in place while it has views, or is one")
+            self._outputs_with_history = {
+                self._view_of(value): position
+                for position, value in enumerate(trace.outputs)
+                if isinstance(value, torch.Tensor) and value.grad_fn is not None
+            }
             self._plan_outputs()
             self._plan_inputs()
 
@@ -142,23 +153,33 @@ class Planner:
             return self._view_of(first).lineage()[0], None, ("output", position)
         (position,) = bases.values()
         base = view_base(tensors[position])
-        if base.grad_fn is None or base.storage_offset() != 0:
-            raise Unsupported("the graph makes a leaf that requires grad and returns a view of it")
+        if not _is_plain(base) or base.grad_fn is None:
+            raise Unsupported("an output's autograd history starts at a view that was detached in the graph")
         return self._view_of(base), base, ("base of output", position)
 
     def _derived(self, source: Any, index: int, start: View, base: torch.Tensor | None, out: torch.Tensor) -> Output:
         lineage = self._view_of(out).lineage()
         if start not in lineage:
             raise Unsupported("an output is a view of a tensor that was reshaped in place afterwards")
-        steps = tuple(Step(view.op, view.args, view.tracked) for view in lineage[lineage.index(start) + 1 :])
+        steps = _steps(lineage[lineage.index(start) + 1 :])
         base_requires_grad = base is not None and base.requires_grad
         if out.grad_fn is not None and out is not base:
             if not base_requires_grad or view_base(out) is not view_base(base) or not all(s.tracked for s in steps):  # type: ignore[arg-type]
                 raise Unsupported("an output shares memory with another tensor but has an autograd history of its own")
-            return Output(source, index, steps=steps)
+            return self._from_nearer_output(lineage, base, out) or Output(source, index, steps=steps)
         inherits = base_requires_grad and (out is base or view_base(out) is view_base(base))  # type: ignore[arg-type]
         settled = inherits or not (out.requires_grad or base_requires_grad)
         return Output(source, index, steps=steps, requires_grad=None if settled else out.requires_grad)
+
+    def _from_nearer_output(self, lineage: list[View], base: Any, out: torch.Tensor) -> Output | None:
+        """A view of another output sends its gradient through that output."""
+        for depth in reversed(range(len(lineage) - 1)):
+            position = self._outputs_with_history.get(lineage[depth])
+            if position is not None:
+                landmarks = {edge_key(base): False, edge_key(self._trace.outputs[position]): True}
+                if True in nearest(out, landmarks) and id(self._trace.outputs[position]) not in self._inputs:
+                    return Output("output", position, steps=_steps(lineage[depth + 1 :]))
+        return None
 
     def _add_result(self, node: fx.Node, view: View, tensor: torch.Tensor | None, seen_as: Any) -> int:
         builder = self._trace.builder
@@ -187,10 +208,13 @@ class Planner:
         written = [given for given in trace.inputs if given.view.memory.written]
         differentiable = [result.node for result in self.results if result.tensor is not None]
         differentiable += [given.view.memory.contents for given in written if given.position in tracked]
-        needed = ancestors(differentiable) if written or reshaped else set()
+        needed = ancestors(differentiable) if differentiable else set()
+        if differentiable and any(given.requires_grad for given in trace.inputs if given.position in reshaped):
+            raise Unsupported("a graph that needs gradients reshapes, in place, an input that requires grad")
+        neighbours = {position for sharing in boundary.sharings for position in sharing.positions}
         for given in trace.inputs:
             memory = given.view.memory
-            changes = memory.versioned or given.position in reshaped
+            changes = memory.versioned or version_of(given.tensor) > 0 or given.position in neighbours
             if given.position in tracked or (changes and given.node in needed):
                 self._isolate(given, given.position in tracked)
             elif memory.written and memory not in trace.span_memories:
@@ -203,7 +227,7 @@ class Planner:
             self.writes.append((placeholder, memory.contents))
         self.writes = [(target, source) for target, source in self.writes if source is not target]
         boundary.written = [given.position for given in written]
-        boundary.versioned = [given.position for given in written if version_of(given.tensor) > 0]
+        boundary.versioned = [given.position for given in trace.inputs if version_of(given.tensor) > 0]
 
     def _history_changed(self, given: Input, reshaped: bool) -> bool:
         """Whether autograd has recorded a write to the input."""
@@ -223,6 +247,10 @@ class Planner:
             tensor = given.tensor if tracked else None
             index = self._add_result(memory.contents, given.view, tensor, ("input", given.position))
             self.boundary.write_backs.append(WriteBack(given.position, index, tracked))
+
+
+def _steps(views: Sequence[View]) -> tuple[Step, ...]:
+    return tuple(Step(view.op, view.args, view.tracked) for view in views)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ only when a backward pass asks for it, for just the results that have a gradient
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,30 +13,17 @@ import torch
 from torch import fx
 
 from compiler.bridge.dispatcher import without_autocast
-from compiler.bridge.engine import sequence_number
 from compiler.bridge.expressions import guard_count
-from compiler.graph.boundary import Planner, Result
+from compiler.graph.boundary import Planner
 from compiler.graph.extract import ancestors, extract
 from compiler.graph.geometry import is_dense
-from compiler.graph.gradients import edge_key, nearest, vector_jacobian_product
+from compiler.graph.gradients import vector_jacobian_product
 from compiler.graph.memory import Memory
 from compiler.graph.operators import HasLowering, aten, has_effect, is_view
 from compiler.graph.partition import Choice, Partitioner
-from compiler.graph.symbols import template
+from compiler.graph.roots import find_roots
 from compiler.graph.trace import Trace
 from compiler.graph.unsupported import Unsupported
-
-
-@dataclass(frozen=True)
-class Root:
-    """A differentiable result. Roots are listed so that each comes after those that it is computed from."""
-
-    result: int
-    seen_as: tuple[str, int]
-    inputs: tuple[int, ...]  # the inputs, by position, that its gradient reaches without passing another root
-    roots: tuple[int, ...]  # the roots that it reaches so
-    upstream: frozenset[int]  # all the roots that it reaches
-    strides: Any  # from the symbols' values to the strides in which a backward graph takes its gradient
 
 
 @dataclass(frozen=True)
@@ -62,6 +49,7 @@ class Backward:
 
     module: fx.GraphModule
     needs: list[int]
+    strides: list[tuple[Any, ...]]  # in which it takes the gradients
 
 
 class Joint:
@@ -70,9 +58,7 @@ class Joint:
         self._builder = trace.builder
         self._symbols = planner.boundary.symbols
         self._inputs = [given for given in trace.inputs if given.requires_grad]
-        self._results = [result for result in planner.results if result.tensor is not None]
-        self._results.sort(key=lambda result: sequence_number(result.tensor.grad_fn))  # type: ignore[union-attr]
-        self._tangents: dict[int, fx.Node] = {}
+        self._result_count = len(planner.results)
         self._recorded: dict[Request, tuple[list[fx.Node | None], list[fx.Node]]] = {}
         self._read_by_eager: set[Memory] = set()
         self.input_positions = [given.position for given in self._inputs]
@@ -80,9 +66,14 @@ class Joint:
         self.saved: list[Saved] = []
         self._saved_nodes: dict[fx.Node, int] = {}
         with trace.resumed():
-            self.roots = self._find_roots(planner.results)
+            self.roots, self._root_tensors = find_roots(trace, planner.results)
+            self._tangents = {
+                number: self._tangent_of(self.forward_outputs[root.result])
+                for number, root in enumerate(self.roots)
+                if root.result is not None
+            }
             forward = ancestors([*self.forward_outputs, *kept, *(source for _, source in planner.writes)])
-            self.gradients, self.effects = self._record(Request(tuple(range(len(self.roots)))))
+            self.gradients, self.effects = self._record(Request(tuple(self._tangents)))
             self.choices = self._partition(planner, forward, has_lowering)
         self._numbers = [self._builder.placeholder(name, number) for name, number in self._symbols.numbers.items()]
         self.tangents = list(self._tangents.values())
@@ -109,40 +100,16 @@ class Joint:
         for placeholder, need in zip(module.graph.find_nodes(op="placeholder")[len(self._numbers) :], needs):
             if self.saved[need].source == "result" and self.saved[need].index in orders:
                 placeholder.meta["order"] = orders[self.saved[need].index]
-        return Backward(module, needs)
+        return Backward(module, needs, [tuple(tangent.meta["val"].stride()) for tangent in tangents])
 
-    def _find_roots(self, results: list[Result]) -> list[Root]:
-        self._result_count = len(results)
-        landmarks: dict[Hashable, tuple[str, int]] = {}
-        for tensor in self._trace.outputs:
-            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.grad_fn is None:
-                landmarks[id(tensor)] = ("leaf", 0)
-        for given in self._inputs:
-            landmarks[id(given.tensor) if given.history is None else (given.history, 0)] = ("input", given.position)
-        landmarks |= {edge_key(result.tensor): ("root", index) for index, result in enumerate(self._results)}  # type: ignore[arg-type]
-        roots: list[Root] = []
-        for result in self._results:
-            assert result.tensor is not None
-            reached = nearest(result.tensor, landmarks)
-            if not reached or ("leaf", 0) in reached:
-                raise Unsupported("an output's gradient goes to a leaf that the graph itself makes")
-            inputs, direct = (
-                tuple(sorted(index for kind, index in reached if kind == wanted)) for wanted in ("input", "root")
-            )
-            upstream = frozenset(direct).union(*(roots[index].upstream for index in direct))
-            tangent = self._tangent_like(result.node.meta["val"])
-            self._tangents[len(roots)] = self._builder.placeholder(
-                "gradient", tangent, result.node.meta | {"backward": True}
-            )
-            position = next(index for index, other in enumerate(results) if other is result)
-            roots.append(Root(position, result.seen_as, inputs, direct, upstream, template(tuple(tangent.stride()))))
-        return roots
-
-    def _tangent_like(self, value: torch.Tensor) -> torch.Tensor:
+    def _tangent_of(self, result: fx.Node) -> fx.Node:
         """A gradient most often comes in the layout of its tensor."""
-        if is_dense(value):
-            return self._builder.blank(value).meta["val"]
-        return self._builder.infer(aten.clone.default, (value,), {"memory_format": torch.contiguous_format})
+        value = result.meta["val"]
+        if not is_dense(value):
+            value = self._builder.infer(aten.clone.default, (value,), {"memory_format": torch.contiguous_format})
+        return self._builder.placeholder(
+            "gradient", self._builder.blank(value).meta["val"], result.meta | {"backward": True}
+        )
 
     def _record(self, request: Request) -> tuple[list[fx.Node | None], list[fx.Node]]:
         """Run autograd on the fakes. Returns the gradients' nodes, and the new nodes that have effects."""
@@ -155,12 +122,12 @@ class Joint:
             given.tensor if given.history is None else torch.autograd.graph.GradientEdge(given.history, 0)
             for given in self._inputs
         ]
-        outputs, stops = ([self._results[root].tensor for root in roots] for roots in (request.defined, request.stops))
+        outputs, stops = ([self._root_tensors[root] for root in roots] for roots in (request.defined, request.stops))
         try:
             with without_autocast():
                 with recorder:
                     tangents = [recorder.fresh(self._tangents[root]) for root in request.defined]
-                    found = vector_jacobian_product(outputs, tangents, edges, stops)  # type: ignore[arg-type]
+                    found = vector_jacobian_product(outputs, tangents, edges, stops)
                 gradients = [None if gradient is None else self._packed(gradient) for gradient in found]
         except RuntimeError as error:
             raise Unsupported.because("the backward pass cannot be traced", error) from error
@@ -224,7 +191,7 @@ class Joint:
 
     def _save(self, node: fx.Node, needed_for: int) -> None:
         """A pass that runs a root's node runs those upstream of it too, so the furthest upstream can keep it."""
-        users = {root for root in range(len(self.roots)) if needed_for >> root & 1 or not needed_for}
+        users = {root for root in self._tangents if needed_for >> root & 1 or not needed_for}
         holders = tuple(root for root in sorted(users) if not self.roots[root].upstream & users)
         if node.op == "placeholder":
             self.saved.append(Saved("input", self._trace.placeholders.index(node), holders))

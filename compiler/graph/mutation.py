@@ -73,7 +73,9 @@ def depends_on_out_dtype(op: OpOverload, named: dict[str, Any]) -> bool:
     written = written_arguments(op)
     source = next(tensors_in([value for name, value in named.items() if name not in written]), None)
     target = next(tensors_in(named[written[0]]))
-    return source is not None and not (source.dtype == target.dtype and (source.is_floating_point() or source.dtype == torch.int64))
+    return source is not None and not (
+        source.dtype == target.dtype and (source.is_floating_point() or source.dtype == torch.int64)
+    )
 
 
 @dataclass(frozen=True)

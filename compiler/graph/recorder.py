@@ -19,7 +19,14 @@ from compiler.graph.builder import Builder
 from compiler.graph.geometry import geometry_key, may_overlap, same_numbers
 from compiler.graph.interpreter import constant_value
 from compiler.graph.memory import Memories, Memory, View
-from compiler.graph.mutation import OnCopies, depends_on_out_dtype, functional_variant, variant_arguments, writes_out_arguments, written_arguments
+from compiler.graph.mutation import (
+    OnCopies,
+    depends_on_out_dtype,
+    functional_variant,
+    variant_arguments,
+    writes_out_arguments,
+    written_arguments,
+)
 from compiler.graph.operators import (
     HasLowering,
     aten,
@@ -57,6 +64,7 @@ class Recorder(DispatchMode):
         self.on_read: Callable[[Memory], None] = lambda memory: None
         self.on_write: Callable[[Memory], None] = lambda memory: None
         self._views: dict[int, tuple[torch.Tensor, View]] = {}  # holds each tensor, so that its id stays its own
+        self._reshaped_among_views: set[Memory] = set()
         self._decomposing: set[OpOverload] = set()
         self._undecomposable: set[tuple[OpOverload, tuple[int, ...]]] = set()
 
@@ -96,6 +104,11 @@ class Recorder(DispatchMode):
             return value
         view = self.view_of(value)
         return self.memories.read(view)
+
+    def has_stale_view_history(self) -> bool:
+        """Autograd replays a view's ops on its base, which goes wrong once either has changed shape in place."""
+        memories = self._reshaped_among_views
+        return bool(memories) and any(view.memory in memories and t.requires_grad for t, view in self._views.values())
 
     def _describe(self, value: Any) -> Any:
         return self.view_of(value).description if isinstance(value, torch.Tensor) else value
@@ -256,7 +269,10 @@ class Recorder(DispatchMode):
         tensor, variant = args[0], functional_variant(op)
         if variant is None or not is_view(variant):
             return self._resize(op, args, kwargs)
-        view = self._derive(variant, args, kwargs)
+        if (memory := self.view_of(tensor).memory).viewed:
+            self._reshaped_among_views.add(memory)
+        viewed, view = memory.viewed, self._derive(variant, args, kwargs)
+        memory.viewed = viewed
         if view.memory.external:
             self.reshaped.append((tensor, op, args[1:]))
         self._become(tensor, view)

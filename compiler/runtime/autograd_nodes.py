@@ -18,9 +18,11 @@ from typing import Any
 import torch
 
 from compiler.bridge import engine
-from compiler.graph.joint import Request, Root, Saved
+from compiler.graph.joint import Request, Saved
+from compiler.graph.roots import Root
 from compiler.graph.symbols import Symbols
 from compiler.runtime.backward import CompiledBackwards, EagerBackward, Gradients, Snapshot
+from compiler.runtime.boundary import Epilogue
 
 
 class DifferentiableGraph:
@@ -50,13 +52,13 @@ class DifferentiableGraph:
         groups: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         users: defaultdict[int, list[int]] = defaultdict(list)
         for index, root in enumerate(roots):
-            for position in root.inputs:
+            for position in root.inputs if root.result is not None else ():
                 users[position].append(index)
         for position, indices in users.items():
             groups[tuple(indices)].append(position)
         self.groups = dict(groups)
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: Any, epilogue: Epilogue | None = None) -> list[Any]:
         call = _Call(self, self.symbols.read(arguments), self.eager.snapshot(arguments))
         outputs = self.forward(*arguments)
         # A detached alias shares the version counter, and a node that keeps one makes no cycle with its own output.
@@ -69,16 +71,21 @@ class DifferentiableGraph:
             for item in self.saved
         ]
         results = list(outputs[: self.result_count])
+        if epilogue is not None:
+            epilogue.begin(results)
         with torch.enable_grad():
             if len(self.roots) == 1:
                 (root,) = self.roots
+                assert root.result is not None
                 inputs = [arguments[position] for position in root.inputs]
                 results[root.result] = CompiledGraph.apply((call, _unviewed(results[root.result]), saved), *inputs)
             else:
-                self._link(call, arguments, results, saved)
+                self._link(call, arguments, results, saved, epilogue)
         return results
 
-    def _link(self, call: "_Call", arguments: Sequence[Any], results: list[Any], saved: list[Any]) -> None:
+    def _link(
+        self, call: "_Call", arguments: Sequence[Any], results: list[Any], saved: list[Any], epilogue: Epilogue | None
+    ) -> None:
         tokens = {
             users: CompiledInputs.apply((call, positions), *(arguments[position] for position in positions))
             for users, positions in self.groups.items()
@@ -86,16 +93,21 @@ class DifferentiableGraph:
         if self.has_dependents:
             probe = torch.empty(0, requires_grad=True).view(0)
             call.probe = probe.grad_fn
+        tensors: list[torch.Tensor] = []
         for index, root in enumerate(self.roots):
-            edges = [results[self.roots[upstream].result] for upstream in root.roots]
-            edges += [token for users, token in tokens.items() if index in users]
-            edges += [probe] if root.roots else []
-            payload = (call, index, _unviewed(results[root.result]), [saved[held] for held in self.held[index]])
-            result = results[root.result] = CompiledResult.apply(payload, *edges)
+            if root.result is not None:
+                edges = [tensors[upstream] for upstream in root.roots]
+                edges += [token for users, token in tokens.items() if index in users]
+                edges += [probe] if root.roots else []
+                payload = (call, index, _unviewed(results[root.result]), [saved[held] for held in self.held[index]])
+                tensor = results[root.result] = CompiledResult.apply(payload, *edges)
+                call.nodes[index] = weakref.ref(tensor.grad_fn)
+            if root.result is None or root.seen_as[0] == "input":
+                assert epilogue is not None
+                tensor = epilogue.tensor(root.seen_as)
+            tensors.append(tensor)
             if index in self.has_dependents:
-                call.watches[index] = _Watch(
-                    weakref.ref(result), weakref.ref(result.grad_fn), engine.hook_table(result)
-                )
+                call.watches[index] = _Watch(weakref.ref(tensor), engine.hook_table(tensor))
 
 
 def _unviewed(tensor: torch.Tensor) -> torch.Tensor:
@@ -108,12 +120,11 @@ class _Watch:
     """A result that others are computed from."""
 
     tensor: weakref.ref[torch.Tensor]
-    node: weakref.ref[Any]
     hooks: dict[int, Any]
 
     def is_observed(self) -> bool:
-        tensor, node = self.tensor(), self.node()
-        return bool(self.hooks) or (tensor is not None and tensor.retains_grad) or getattr(node, "hooked", False)
+        tensor = self.tensor()
+        return bool(self.hooks) or (tensor is not None and tensor.retains_grad)
 
 
 @dataclass
@@ -139,8 +150,9 @@ class _Call:
         self.symbols = symbols
         self.snapshot: Snapshot | None = snapshot
         self.watches: dict[int, _Watch] = {}
+        self.nodes: dict[int, weakref.ref[Any]] = {}
         self.probe: Any = None  # a node that only a pass for all leaves reaches
-        self.unfinished = set(range(len(graph.roots)))
+        self.unfinished = {index for index, root in enumerate(graph.roots) if root.result is not None}
         self._passes: dict[int, _Pass] = {}
 
     def current_pass(self) -> _Pass:
@@ -157,7 +169,8 @@ class _Call:
 
     def is_awaited(self, roots: frozenset[int]) -> bool:
         """A pass for chosen tensors does not tell which, so any of `roots` may be among them."""
-        return any(self.watches[root].is_observed() for root in roots) or not engine.pass_reaches(self.probe)
+        hooked = any(getattr(self.nodes[root](), "hooked", False) for root in roots & self.nodes.keys())
+        return hooked or any(self.watches[root].is_observed() for root in roots) or not engine.pass_reaches(self.probe)
 
     def differentiate(
         self, request: Request, tangents: list[torch.Tensor], saved: dict[int, Any], last_use: bool
@@ -232,8 +245,8 @@ class CompiledResult(torch.autograd.Function):
 def _saved_upstream(call: _Call, root: Root) -> dict[int, Any]:
     """Two stretches of the backward pass may compute different things from one saved tensor."""
     shared: dict[int, Any] = {}
-    for upstream in root.upstream:
-        shared.update(zip(call.graph.held[upstream], call.watches[upstream].node().saved_tensors))  # type: ignore[union-attr]
+    for upstream in root.upstream & call.nodes.keys():
+        shared.update(zip(call.graph.held[upstream], call.nodes[upstream]().saved_tensors))  # type: ignore[union-attr]
     return shared
 
 

@@ -15,8 +15,9 @@ import torch
 from compiler.bridge import engine
 from compiler.bridge.dispatcher import without_autocast
 from compiler.graph.gradients import vector_jacobian_product
-from compiler.graph.joint import Request, Root
+from compiler.graph.joint import Request
 from compiler.graph.random import SameDraws
+from compiler.graph.roots import Root
 from compiler.graph.symbols import Values
 
 Gradients = Sequence[torch.Tensor | None]
@@ -26,13 +27,13 @@ Gradients = Sequence[torch.Tensor | None]
 class CompiledBackward:
     run: Callable[[list[Any]], Gradients]
     needs: list[int]
+    strides: Callable[[Values], list[tuple[int, ...]]]
 
 
 class CompiledBackwards:
     """`build` gives None for a request that cannot be compiled."""
 
-    def __init__(self, roots: Sequence[Root], build: Callable[[Request], CompiledBackward | None]) -> None:
-        self._roots = roots
+    def __init__(self, build: Callable[[Request], CompiledBackward | None]) -> None:
         self._build = build
         self._built: dict[Request, CompiledBackward | None] = {}
         self._lock = threading.RLock()
@@ -49,8 +50,7 @@ class CompiledBackwards:
         if backward is None or not all(need in saved for need in backward.needs):
             return None
         arguments = [*symbols.values(), *(saved[need] for need in backward.needs)]
-        for root, tangent in zip(request.defined, tangents):
-            arguments.append(_in_strides(tangent, self._roots[root].strides(symbols)))
+        arguments += map(_in_strides, tangents, backward.strides(symbols))
         if last_use:
             saved.clear()
         with without_autocast():

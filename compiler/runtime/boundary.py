@@ -17,6 +17,7 @@ from compiler.graph.symbols import Values, template
 from compiler.graph.trace import Span
 
 Run = Callable[..., Sequence[Any]]
+Maker = Callable[["Epilogue"], Any]
 
 
 def without_grad_or_autocast(run: Run, grad: bool, autocast: bool) -> Run:
@@ -35,12 +36,15 @@ def without_grad_or_autocast(run: Run, grad: bool, autocast: bool) -> Run:
     return run_without_autocast if autocast else inner
 
 
-def with_boundary(core: Run, boundary: Boundary, otherwise: Run) -> Run:
-    """`otherwise` serves calls whose inputs lie in memory in a way that the graph was not compiled for."""
+def with_boundary(core: Run, boundary: Boundary, otherwise: Run, differentiable: bool) -> Run:
+    """`otherwise` serves calls whose inputs lie in memory in a way that the graph was not compiled for.
+
+    A `differentiable` core takes the call's `epilogue`, begins it, and may ask it for tensors to link to.
+    """
     run = _with_extra_inputs(core, boundary)
     returns_results = all(output == Output("result", index) for index, output in enumerate(boundary.outputs))
     if boundary.reshapes or boundary.write_backs or not returns_results:
-        run = _with_epilogue(run, boundary)
+        run = _with_epilogue(run, boundary, differentiable)
     elif boundary.versioned:
         run = _with_versions(run, boundary.versioned)
     if not boundary.sharings and not boundary.offsets:
@@ -59,14 +63,14 @@ def _with_extra_inputs(core: Run, boundary: Boundary) -> Run:
     if not isolated and not spans and seed_device is None:
         return core
 
-    def run(*inputs: Any) -> Sequence[Any]:
+    def run(*inputs: Any, **keywords: Any) -> Sequence[Any]:
         arguments = list(inputs)
         for position in isolated:
             arguments[position] = _copy_in_its_strides(inputs[position])
         arguments += [_flat(span, inputs) for span in spans]
         if seed_device is not None:
             arguments.append(draw_seed(seed_device))
-        return core(*arguments)
+        return core(*arguments, **keywords)
 
     return run
 
@@ -107,41 +111,69 @@ def _with_versions(core: Run, versioned: list[int]) -> Run:
     return run
 
 
-def _with_epilogue(core: Run, boundary: Boundary) -> Run:
+class Epilogue:
+    """What one call has left to do once the graph has run. Each part is done when first needed, and once."""
+
+    def __init__(self, boundary: Boundary, makers: Sequence[Maker], inputs: Sequence[Any]) -> None:
+        self.values = boundary.symbols.read(inputs)
+        self._boundary = boundary
+        self._makers = makers
+        self._sources: dict[str, Any] = {"input": inputs, "output": {}}
+        self._unwritten = {write.position: write.result for write in boundary.write_backs if write.tracked}
+
+    def begin(self, results: Sequence[Any]) -> None:
+        """The writes that autograd does not record come first: a later one would cut the links to views."""
+        self._sources["result"], inputs = results, self._sources["input"]
+        for write in self._boundary.write_backs:
+            if not write.tracked:
+                inputs[write.position].data.copy_(results[write.result])
+        if self._boundary.versioned:
+            torch.autograd.graph.increment_version([inputs[position] for position in self._boundary.versioned])
+
+    def tensor(self, place: tuple[str, int]) -> Any:
+        kind, position = place
+        if kind == "input" and position in self._unwritten:
+            with torch.enable_grad():
+                self._sources[kind][position].copy_(self._sources["result"][self._unwritten.pop(position)])
+        elif kind == "output" and position not in self._sources[kind]:
+            self._sources[kind][position] = self._makers[position](self)
+        return self._sources[kind][position]
+
+    def outputs(self) -> list[Any]:
+        for position in list(self._unwritten):
+            self.tensor(("input", position))
+        return [self.tensor(("output", position)) for position in range(len(self._makers))]
+
+
+def _with_epilogue(core: Run, boundary: Boundary, differentiable: bool) -> Run:
     makers = [_maker(output) for output in boundary.outputs]
     reshapes = [(position, _replayer(step)) for position, step in boundary.reshapes]
-    symbols, versioned = boundary.symbols, boundary.versioned
 
     def run(*inputs: Any) -> Sequence[Any]:
-        values = symbols.read(inputs)
-        results = core(*inputs)
-        for write in boundary.write_backs:
-            with torch.set_grad_enabled(write.tracked):
-                (inputs[write.position] if write.tracked else inputs[write.position].data).copy_(results[write.result])
-        if versioned:
-            torch.autograd.graph.increment_version([inputs[position] for position in versioned])
-        outputs: list[Any] = []
-        sources = {"input": inputs, "result": results, "output": outputs}
-        for make in makers:
-            outputs.append(make(sources, values))
-        # Last, since the views above are taken of the inputs as they came.
+        epilogue = Epilogue(boundary, makers, inputs)
+        if differentiable:
+            core(*inputs, epilogue=epilogue)
+        else:
+            epilogue.begin(core(*inputs))
+        outputs = epilogue.outputs()
+        # Last, since the outputs that are views are taken of the inputs as they came.
         for position, reshape in reshapes:
-            reshape(inputs[position], values)
+            reshape(inputs[position], epilogue.values)
         return outputs
 
     return run
 
 
-def _maker(output: Output) -> Callable[[dict[str, Any], Values], Any]:
+def _maker(output: Output) -> Maker:
     if output.source == "value":
         value = template(output.value)
-        return lambda sources, values: value(values)
+        return lambda epilogue: value(epilogue.values)
     steps = [_replayer(step) for step in output.steps]
 
-    def make(sources: dict[str, Any], values: Values) -> torch.Tensor:
-        tensor = sources[output.source][output.index]
+    def make(epilogue: Epilogue) -> torch.Tensor:
+        tensor = epilogue.tensor((output.source, output.index))
         for step in steps:
-            tensor = step(tensor, values)
+            tensor = step(tensor, epilogue.values)
         return tensor if output.requires_grad is None else tensor.detach().requires_grad_(output.requires_grad)
 
     return make
