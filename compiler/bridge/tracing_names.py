@@ -110,7 +110,7 @@ assert_in_graph = torch._assert_async
 def operator_functions() -> Iterator[Any]:
     """Every function of torch that stands for ops on tensors, and so becomes one node of a captured graph."""
     native = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
-    for namespace in native:
+    for namespace in (*native, torch._C._sparse):
         for name in dir(namespace):
             if type(function := getattr(namespace, name)) is BuiltinFunctionType and not name.endswith("__"):
                 yield function
@@ -121,6 +121,8 @@ def operator_functions() -> Iterator[Any]:
             is_ours = type(function) is FunctionType and function.__module__ in (module.__name__, "torch._jit_internal")
             if is_ours and not name.startswith(("_", "boolean_dispatch")):
                 yield function
+    for name in torch.masked._ops.__all__:
+        yield getattr(torch.masked, name)
 
 
 def custom_operator(definition: Any) -> Any:

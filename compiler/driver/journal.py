@@ -11,7 +11,7 @@ from typing import Any
 
 from compiler.driver import logs
 from compiler.driver.signatures import Signature
-from compiler.guards.checks import Guard
+from compiler.guards.checks import Check, Guard
 from compiler.guards.explain import Failure
 from compiler.records.history import History
 from compiler.records.location import Location, location_cells
@@ -53,14 +53,13 @@ class Journal:
             }
 
     def guards(self, compilation: int, guards: Sequence[Guard]) -> None:
-        described = [(guard.text, guard.source.label, guard.source.passed, guard.location) for guard in guards]
+        described = [(guard.text, guard.source.label, _is_about_users_data(guard), guard.location) for guard in guards]
         for file in {location.file for *_, location in described if location}:
             self.history.keep_source(file)
 
         def rows() -> Iterator[Row]:
-            for text, label, passed, location in described:
+            for text, label, user, location in described:
                 root = _ROOT_OF_LABEL.match(label)
-                user = passed or (location is not None and not is_library(location.file))
                 cells = {"compilation": compilation, "guard": text, "source": root[1] if root else label, "user": user}
                 yield cells | location_cells(location)
 
@@ -123,6 +122,16 @@ class Journal:
                 location,
                 failure.hint,
             )
+
+
+def _is_about_users_data(guard: Guard) -> bool:
+    """As opposed to the shape of the call, the classes and code that it runs, and torch's own state."""
+    if guard.topic in ("code", "mode") or guard.check is Check.LACKS or guard.source.label.startswith("the "):
+        return False
+    if guard.check is Check.TENSOR or guard.source.passed:
+        return True
+    is_plumbing = guard.check in (Check.TYPE, Check.ALIAS) or callable(guard.expected) or "._" in guard.source.label
+    return not is_plumbing and guard.location is not None and not is_library(guard.location.file)
 
 
 def _fix_for(failure: Failure) -> dict[str, Any] | None:

@@ -32,13 +32,16 @@ def replay(
 
     The fix is `dynamic=`, `recompile_limit=`, or `mark_dynamic={"x": [0]}` by argument name. Only the start of each
     call is traced, on tensors whose memory is never touched. Nothing is compiled and nothing runs.
+    Only arguments are recorded, so compilations that an attribute or a global caused are counted on both sides.
     """
     if unknown := options.keys() - {"dynamic", "recompile_limit"}:
         raise OptionError(f"replay takes dynamic, recompile_limit and mark_dynamic, not {min(unknown)!r}")
     present = compiled.options
     fixed = Options(**{"dynamic": present.dynamic, "recompile_limit": present.recompile_limit, **options})
     marked = {name: [dims] if isinstance(dims, int) else list(dims) for name, dims in (mark_dynamic or {}).items()}
-    return {"before": _count(compiled, present, {}), "after": _count(compiled, fixed, marked)}
+    before = len(compiled.journal.compiled_signatures)
+    from_state = max(before - _count(compiled, present, {}), 0)
+    return {"before": before, "after": min(_count(compiled, fixed, marked) + from_state, fixed.recompile_limit)}
 
 
 def _count(compiled: Compiled, options: Options, marked: Mapping[str, Sequence[int]]) -> int:

@@ -15,6 +15,7 @@ from torch import fx
 from compiler.bridge.tracing_modes import Modes
 from compiler.bytecode.frames import Frame
 from compiler.driver import logs
+from compiler.driver.foresight import foresee_routines
 from compiler.driver.journal import Journal
 from compiler.driver.pipeline import compile_graph
 from compiler.driver.signatures import Signature, signature_of
@@ -147,6 +148,7 @@ class Segments:
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, module_paths=self._module_paths)
+        settings.observe_op = foresee_routines(self.options)
         with capture(start, settings) as traced:
             stop = traced.stop
             if stop is not None and self.options.fullgraph and stop.kind not in MAY_BE_EAGERS_ERROR:

@@ -59,6 +59,10 @@ class Classes:
         """The attribute as the first class of the MRO that has it holds it, or NULL."""
         key = (id(kind), name)
         if key not in self._found:
+            if is_mutable_class(kind) and not issubclass(kind, torch.Tensor):
+                outside = self._tracer.outside
+                order = outside.sources.attribute(outside.sources.constant(kind), "__mro__")
+                outside.guard(Check.IDENTITY, order, kind.__mro__, "code")
             self._found[key] = self.search(kind.__mro__, name)
         return self._found[key]
 
@@ -110,7 +114,9 @@ def namespace(tracer: Tracer, owner: Any) -> Any:
     else:
         source = sources.attribute(known.source, "__dict__", label)
     source.is_scope = True
-    source.passed &= not issubclass(kind, torch.nn.Module)
+    if issubclass(kind, torch.nn.Module) and id(real) not in outside.known:
+        source.passed = False
+        tracer.modules.name_tables(source)
     return outside.load_part(source, real)
 
 

@@ -126,6 +126,10 @@ def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
         return attributes.read_field(tracer, getattr(type(cursor), name), cursor)
 
     tracer.touch()
+    if known := tracer.outside.known.get(id(cursor)):
+        loop = f"the loop at line {(tracer.location() or ('', '?'))[1]}"
+        for name, label in (("position", "the turn of"), ("sequence", "the items of"), ("mapping", "the dict of")):
+            tracer.outside.sources.attribute(known.source, name, f"{label} {loop}")
     sequence, position = tracer.numbers.fix(field("sequence")), field("position")
     is_container = issubclass(type(sequence), SEQUENCES)
     length = sequences.length(tracer, sequence) if is_container else len(sequence)

@@ -32,14 +32,16 @@ class Modules:
         if known is None or name in known.writes or type(real := variables.get(name)) not in dicts.KINDS:
             return dicts.get(self._tracer, variables, name)
         known.touched.add(name)
-        is_members = name in tracing_names.MODULE_TABLES
-        source = outside.sources.item(
-            known.source, outside.sources.constant(name), known.source.label if is_members else None
-        )
-        source.is_scope = is_members
-        if name == "_buffers":
-            self.buffer_tables.add(source)
-        return outside.load_part(source, real)
+        return outside.load_part(outside.sources.item(known.source, outside.sources.constant(name)), real)
+
+    def name_tables(self, variables: Source) -> None:
+        """The user writes `self.weight`, and never `self._parameters["weight"]`."""
+        sources = self._tracer.outside.sources
+        for name in tracing_names.MODULE_TABLES:
+            table = sources.item(variables, sources.constant(name), variables.label)
+            table.is_scope = True
+            if name == "_buffers":
+                self.buffer_tables.add(table)
 
     def member(self, module: Any, name: str) -> Any:
         """`Module.__getattr__`."""

@@ -200,4 +200,8 @@ class Numbers:
 
 
 def _bracketed(source: Source) -> str:
-    return f"({source.label})" if " " in source.label else source.label
+    return (
+        f"({source.label})"
+        if source.template and " {1}" in source.template and "(" not in source.template
+        else source.label
+    )

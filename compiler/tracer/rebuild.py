@@ -16,9 +16,9 @@ import numpy
 
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.concrete import Generator, cell_value, has_cleanup
+from compiler.bytecode.flow import is_live
 from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import NULL
-from compiler.bytecode.flow import is_live
 from compiler.bytecode.machine import Unread
 from compiler.guards.writer import FunctionWriter
 from compiler.tracer import dicts, sequences

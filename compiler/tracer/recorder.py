@@ -171,6 +171,8 @@ class Recorder:
             for tensor in (*written, result):
                 if type(tensor) is FakeTensor:
                     tracing_fakes.forget_value(tensor)
+        if type(result) is FakeTensor and (observe := self._tracer.settings.observe_op):
+            observe(name, fake_args, result)
         self.operations += 1
         self._tracer.touch()
         if self.operations > MOST_NODES:

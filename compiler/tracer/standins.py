@@ -306,7 +306,7 @@ def _cycle(iterable: Any, /) -> Iterator:
         saved.append(item)
         yield item
     while saved:
-        for item in saved:  # noqa: UP028 (`yield from` would pass on what is sent)
+        for item in saved:
             yield item
 
 

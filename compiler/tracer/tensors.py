@@ -15,7 +15,7 @@ from compiler.bridge import tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
-from compiler.tracer import arrays, attributes, dicts, foresight, tensor_standins
+from compiler.tracer import arrays, attributes, dicts, known_values, tensor_standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
@@ -139,14 +139,14 @@ class Tensors:
 
     def value_of(self, fake: FakeTensor, reader: str) -> torch.Tensor:
         """The real value of a tensor that was computed from constants alone. For any other, this is a break."""
-        value = foresight.constant_value(self._tracer, fake)
+        value = known_values.constant_value(self._tracer, fake)
         if value is None:
             raise Break("value", reader)
         return value
 
     def truth(self, fake: FakeTensor) -> bool:
-        value = foresight.constant_value(self._tracer, fake)
-        truth = foresight.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
+        value = known_values.constant_value(self._tracer, fake)
+        truth = known_values.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
         if truth is None:
             raise Break("branch")
         return truth
@@ -197,7 +197,12 @@ def _same_geometry(fake: FakeTensor, other: Any) -> bool:
 
 
 def _call_function(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    return tracer.tensors.call(function.__name__, function, args, kwargs)
+    try:
+        return tracer.tensors.call(function.__name__, function, args, kwargs)
+    except Break as refusal:
+        if type(function) is not FunctionType or refusal.kind not in ("object", "value"):
+            raise
+        return Decline  # it takes a callable, or tests a value only to raise: interpreting it may do better
 
 
 def _call_method(name: str, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
@@ -297,6 +302,22 @@ def _requires_grad(tracer: Tracer, fake: Any, requires_grad: bool = True) -> Any
     if type(fake) is not FakeTensor or fake.requires_grad is not requires_grad:
         raise Break("autograd", "requires_grad_()")
     return fake
+
+
+@model_each(torch.Tensor.resize_, torch.Tensor.resize_as_)
+def _resize(method: Any, tracer: Tracer, fake: Any, *sizes: Any, **options: Any) -> Any:
+    """A resize that needs no new memory is a view in place."""
+    if type(fake) is FakeTensor and not options and not fake.requires_grad and fake.is_contiguous():
+        like = tracer.call(
+            torch.Tensor.new_empty, fake, sizes[0].shape if method is torch.Tensor.resize_as_ else _one(sizes)
+        )
+        if tracer.truth(tracer.numbers.simplify(like.numel() <= fake.numel())):
+            return tracer.call(torch.Tensor.as_strided_, fake, like.shape, like.stride())
+    raise Break("storage", f"{method.__name__}()")
+
+
+def _one(sizes: tuple) -> Any:
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
 
 
 @model(torch.autograd.Variable)

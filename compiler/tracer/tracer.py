@@ -59,7 +59,7 @@ _MODEL_CODE = tuple(_TORCH + os.path.join(*parts, "") for parts in (("nn", "modu
 def is_library(file: str) -> bool:
     """Whether a file is ours, torch's or the standard library's, so that the user is not sent to look at it."""
     is_standard = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
-    return is_standard or file.startswith((_COMPILER, _TORCH, _NUMPY)) or file == "<string>"
+    return is_standard or file.startswith((_COMPILER, _TORCH, _NUMPY))
 
 
 @dataclass
@@ -71,6 +71,7 @@ class Settings:
     resumed: bool = False  # it starts after a break
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
+    observe_op: Callable[[str, Sequence[Any], Any], None] | None = None  # is told each op's name, arguments and result
 
 
 class Tracer(Machine):
@@ -186,7 +187,7 @@ class Tracer(Machine):
             ]
 
         slots = unread("locals", frame.locals, frame.routine.local_names)
-        stack = unread("stack", frame.stack, [f"<value at line {frame.current.line}>"] * len(frame.stack))
+        stack = unread("stack", frame.stack, [f"<line {frame.current.line}>"] * len(frame.stack))
         handled = Unread(sources.attribute(source, "handled", "<exception>"), frame.handled)
         return Frame(
             frame.routine, self.outside.namespace(frame.globals), slots, stack, frame.index, handled, frame.scope

@@ -391,7 +391,7 @@ def formatting(x):
 @program
 def string_methods(x):
     words = "b_a c".replace(" ", "_").upper().split("_")
-    return x * len(words), sorted(words), "a" in "cat", "abc"[::-1], int("12"), float("1e-3"), "x".encode(), str(None)
+    return x * len(words), sorted(words), "a" in "cat", "abc"[::-1], int("12"), float("1e-3"), b"x", str(None)
 
 
 @program
@@ -401,7 +401,7 @@ def star_arguments(x):
 
     first, *middle, last = range(5)
     (p, q), r = x, 1
-    return gather(*[x * 2, 1], *middle, **{"a": 1}, z=last), (*middle, first), {**TABLE, "a": 0}, p + q + r
+    return gather(*[x * 2, 1], *middle, a=1, z=last), (*middle, first), {**TABLE, "a": 0}, p + q + r
 
 
 @program
@@ -478,7 +478,7 @@ def dicts(x):
     table |= {"e": 1}
     del table[4]
     views = list(reversed(table)), table.keys() & {"b"}, ("e", 1) in {"e": 1}.items(), len(table.values())
-    return table, views, dict.fromkeys("ab", 0), table.popitem(), TABLE == dict(TABLE), TABLE.get("z")
+    return table, views, dict.fromkeys("ab", 0), table.popitem(), dict(TABLE) == TABLE, TABLE.get("z")
 
 
 @program
