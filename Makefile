@@ -81,7 +81,8 @@ fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator 
 .PHONY: gpu-check
 gpu-check: $(READY)  ## With no GPU: build every workload's kernels, and those of the Triton tests, for four chips
 	$(BIN)/python -m tests.sweeps.gpu_builds $(ARGS)
-	ALL_CHIPS=1 $(BIN)/python -m pytest -n 2 tests/codegen/triton tests/driver/test_workloads_in_triton.py
+	BUILD_FOR="sm_80 sm_90 sm_100 gfx942" $(BIN)/python -m pytest -n 2 tests/codegen/triton
+	FULL_SIZE=1 $(BIN)/python -m pytest -n 2 tests/driver/test_workloads_in_triton.py
 
 .PHONY: screenshots explorer-bench
 

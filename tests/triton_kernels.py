@@ -1,6 +1,8 @@
 """Holding Triton kernels to eager: in the interpreter, and on a GPU where there is one."""
 
 import os
+import re
+import subprocess
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 
 
 def compare_in_triton(function, *args, device="cpu", **options):
-    """Gives the rows of the kernels. With ALL_CHIPS=1, each kernel must also build for every chip."""
+    """Gives the rows of the kernels. Each must also build for the chips that BUILD_FOR names."""
     args = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), args)
     return triton_rows(compile_and_compare(function, *args, backend="triton", **options), device)
 
@@ -25,14 +27,24 @@ def triton_rows(report, device="cpu"):
     rows = report.table("kernels")
     assert rows and not report.table("uncompiled")
     assert all("@triton.jit" in row["source"] and (row["target"] == "interpreter") == (device == "cpu") for row in rows)
-    if os.environ.get("ALL_CHIPS"):
-        for program in report.histories[0].programs.values():
-            for kernel in program.built.kernels:
-                variant, setting = kernel.written()
-                for chip in KNOWN_CHIPS.values():
-                    assert build_for_chip(variant.built, chip, setting.num_warps, setting.num_stages).registers > 0
+    kernels = [kernel for program in report.histories[0].programs.values() for kernel in program.built.kernels]
+    for chip in os.environ.get("BUILD_FOR", "").split():
+        for variant, setting in (kernel.written() for kernel in kernels):
+            assert build_for_chip(variant.built, KNOWN_CHIPS[chip], setting.num_warps, setting.num_stages).registers
     return rows
 
 
 def forms(rows):
     return {row["form"] for row in rows}
+
+
+def ptxas_figures(row, folder):
+    """Registers and spill bytes, from the assembler that Triton bundles, run on the row's own PTX."""
+    from triton import knobs
+
+    tool = knobs.nvidia.ptxas_blackwell if row["target"] == "sm_100" else knobs.nvidia.ptxas
+    name = row["target"] + "a" * (row["target"] != "sm_80")
+    (folder / "kernel.ptx").write_text(row["ptx"])
+    command = [tool.path, "-v", "-lineinfo", "--regAllocOptLevel=2", f"--gpu-name={name}", "kernel.ptx"]
+    log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return int(re.search(r"Used (\d+) registers", log)[1]), int(re.search(r"(\d+) bytes spill stores", log)[1])

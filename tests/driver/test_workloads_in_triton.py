@@ -57,7 +57,7 @@ def widened(args):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_eager(name, device):
     function, args = KERNELS[name]()
-    if device == "cpu" and not os.environ.get("ALL_CHIPS"):
+    if device == "cpu" and not os.environ.get("FULL_SIZE"):
         first = len(args[0])
         args = [arg[tuple(slice(first // 32 + 1 if size == first else size) for size in arg.shape)] for arg in args]
     compare_in_triton(function, *args, device=device)

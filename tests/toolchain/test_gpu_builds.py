@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import subprocess
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from compiler.codegen.triton import tiling
 from compiler.records.options import CHIPS
 from compiler.toolchain import gpu_builds
 from compiler.toolchain.chips import KNOWN_CHIPS
-from tests.triton_kernels import needs_triton
+from tests.triton_kernels import needs_triton, ptxas_figures
 
 pytestmark = needs_triton
 
@@ -27,18 +26,6 @@ def rows_for(chip, function, *args, **options):
     fast = compiler.compile(function, gpu=chip, fullgraph=True, **options)
     fast(*args)
     return [row for row in compiler.report(fast).table("kernels") if row["target"] == chip], fast
-
-
-def ptxas_figures(row, folder):
-    """Registers and spill bytes, from the assembler that Triton bundles, run on the row's own PTX."""
-    from triton import knobs
-
-    tool = knobs.nvidia.ptxas_blackwell if row["target"] == "sm_100" else knobs.nvidia.ptxas
-    name = row["target"] + "a" * (row["target"] != "sm_80")
-    (folder / "kernel.ptx").write_text(row["ptx"])
-    command = [tool.path, "-v", "-lineinfo", "--regAllocOptLevel=2", f"--gpu-name={name}", "kernel.ptx"]
-    log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return int(re.search(r"Used (\d+) registers", log)[1]), int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
 @pytest.mark.parametrize("chip", CHIPS)

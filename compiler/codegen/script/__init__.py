@@ -1,1 +1,1 @@
-"""One kernel as a script that needs only torch and the kernel's own compiler: it makes inputs, runs, checks and times."""
+"""One kernel as a script that makes inputs, runs it, checks it and times it, with no need of this package."""
