@@ -11,20 +11,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import fresh_process, overhead, peers, scaling, speed
+from benchmarks import exported, fresh_process, multiprocess, overhead, peers, scaling, speed
 from benchmarks.cases import WORKLOADS, Case
 from benchmarks.tables import Table
 from benchmarks.workloads import INFERENCE, KERNELS, TRAINING
 
 FAMILIES = {"kernels": KERNELS, "inference": INFERENCE, "training": TRAINING}
-SECTIONS = (*FAMILIES, "warm", "frozen", "dynamic", "overhead", "scaling")
+SECTIONS = (*FAMILIES, "warm", "frozen", "exported", "dynamic", "overhead", "scaling")
 
 
 def main(argv: list[str] | None = None) -> None:
     arguments = _parse(argv)
     tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="compile-explorer-bench-") as scratch:
-        for table, row in _measure(arguments, arguments.caches or Path(scratch)):
+        measure = _measure_ranks if arguments.multiprocess else _measure
+        for table, row in measure(arguments, arguments.caches or Path(scratch)):
             print(f"{table}: {row['model']}", file=sys.stderr, flush=True)
             tables[table].append(row)
     print(f"torch {torch.__version__}, {_processor(arguments.device)}, {torch.get_num_threads()} threads\n")
@@ -42,7 +43,16 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=2.0, help="the least time for each comparison")
     parser.add_argument("--caches", type=Path, help="keep the disk caches here; first calls are then cold only once")
     parser.add_argument("--csv", type=Path, metavar="FOLDER", help="also write each table there")
+    ranks = parser.add_argument_group("training on several ranks, in place of the sections")
+    ranks.add_argument("--multiprocess", action="store_true", help="needs --ddp or --fsdp")
+    ranks.add_argument("--ddp", action="store_true")
+    ranks.add_argument("--fsdp", action="store_true", help="sharded by layer class, and by size")
+    ranks.add_argument("--ranks", type=int, default=2)
     arguments = parser.parse_args(argv)
+    if arguments.multiprocess != (arguments.ddp or arguments.fsdp):
+        parser.error("--multiprocess needs --ddp or --fsdp, and they need it")
+    if arguments.multiprocess and (arguments.ranks < 1 or not set(arguments.only) & set(TRAINING)):
+        parser.error(f"--multiprocess needs at least one rank, and one of {', '.join(TRAINING)}")
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
     if arguments.device.startswith("cuda") and not torch.cuda.is_available():
@@ -67,6 +77,8 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
                 if "frozen" in sections and name in INFERENCE:
                     peers.use_caches(caches / name)
                     yield "frozen inference", speed.frozen(case, seconds)
+                if "exported" in sections and name in INFERENCE and device == "cpu":
+                    yield "exported libraries", exported.against_frozen(case, seconds)
                 if "dynamic" in sections and not case.trains:
                     yield "dynamic shapes", speed.dynamic(case, seconds)
                 if "overhead" in sections and name in INFERENCE:
@@ -75,6 +87,15 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
         yield "a tiny call", overhead.tiny_call(device, seconds)
     if "scaling" in sections:
         yield from (("scaling", row) for row in scaling.rows())
+
+
+def _measure_ranks(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    strategies = [each for each in multiprocess.STRATEGIES if (arguments.ddp if each == "ddp" else arguments.fsdp)]
+    for name in (name for name in TRAINING if name in arguments.only):
+        peers.use_caches(caches / name)
+        for strategy in strategies:
+            row = multiprocess.measure(name, strategy, arguments.ranks, arguments.device, arguments.seconds)
+            yield "several ranks", row
 
 
 def _processor(device: str) -> str:
