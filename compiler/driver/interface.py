@@ -13,6 +13,7 @@ from compiler.driver.modules import compile_module
 from compiler.records.errors import CompilerError
 from compiler.records.options import Options
 from compiler.records.report import Report
+from compiler.runtime.host import release_scratch
 from compiler.toolchain.triton_source import require_triton_for
 
 
@@ -60,6 +61,7 @@ def reset() -> None:
     """Forget all compiled code, so that each callable compiles afresh with a new limit. Reports keep their rows."""
     for compiled in list(LIVE):
         compiled.segments.clear()
+    release_scratch()
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:

@@ -26,7 +26,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiler.loops.index import NO_AXES, Axis, Indirect, Size, atoms_of, axes_of, fits_int32, never_negative, terms_of
+from compiler.loops.index import (
+    NO_AXES,
+    Axis,
+    Indirect,
+    Size,
+    atoms_of,
+    axes_of,
+    deciding_digits,
+    fits_int32,
+    never_negative,
+    terms_of,
+)
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64)
@@ -205,7 +216,7 @@ def holds(index: Size) -> Expr:
     """`index >= 0`. It becomes a constant as soon as the extents of the axes decide it."""
     if never_negative(index):
         return TRUE
-    return FALSE if never_negative(-1 - index) else node("holds", torch.bool, (), index)
+    return FALSE if never_negative(-1 - index) else node("holds", torch.bool, (), deciding_digits(index))
 
 
 def within(index: Size, low: Size, high: Size) -> Expr:

@@ -342,6 +342,16 @@ def never_negative(index: Size) -> bool:
     return bounds(worst)[0] >= 0
 
 
+def deciding_digits(index: Size) -> Size:
+    """An index with the same sign and fewer axes: `64 * i + j - 128` is negative just when `i - 2` is, for j < 64."""
+    for base in sorted({abs(weight) for key, weight in terms_of(index).items() if key} - {1}, reverse=True):
+        high, low = _divide_terms(index, base)
+        least, most = bounds(low)
+        if isinstance(low, Index) and math.isfinite(most - least) and least // base == most // base:
+            return high + int(least // base)
+    return index
+
+
 def show(index: Size, name: Callable[[Atom], str], number: Callable[[int], str] = str) -> str:
     """`index` as infix text. The order of terms depends on their text alone, so equal kernels print equally."""
     parts = []

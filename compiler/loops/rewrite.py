@@ -23,6 +23,11 @@ class Rewriter:
         self._mask = mask
         self._done: dict[Expr, Expr] = {}
 
+    def assuming(self, values: Mapping[Expr, Expr]) -> "Rewriter":
+        """Have these nodes replaced as given."""
+        self._done.update(values)
+        return self
+
     def value(self, root: Expr) -> Expr:
         done, stack = self._done, [root]
         while stack:

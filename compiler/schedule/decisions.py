@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from compiler.loops.index import hint
 from compiler.loops.program import Array, LibraryCall, Origin, Program
+from compiler.lowering.routines import Routine
 from compiler.records.location import location_cells
 from compiler.records.tables import Row
 
@@ -73,10 +74,11 @@ class Overrides:
 def epilogue_decisions(program: Program) -> Iterator[Decision]:
     """The fusions that were made before scheduling, into the routines for matmul and convolution."""
     for call in program.steps:
-        if isinstance(call, LibraryCall):
-            reason = f"{{consumer}} is done on each sum of {call.origin.node} before it is stored"
-            for producer, consumer in itertools.pairwise([call.origin, *call.absorbed]):
-                yield Decision(producer, consumer, True, "epilogue", reason, 2 * bytes_of(call.results[0]))
+        if isinstance(call, LibraryCall) and isinstance(call.target, Routine):
+            reason = f"the routine for {call.origin.node} also does {{consumer}}, so {{producer}} never goes to memory"
+            pairs = itertools.pairwise([call.origin, *call.absorbed])
+            for (producer, consumer), spared in zip(pairs, call.target.spared_bytes):
+                yield Decision(producer, consumer, True, "epilogue", reason, 2 * spared)
 
 
 def bytes_of(array: Array) -> int:

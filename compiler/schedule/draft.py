@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from compiler.loops import expr as ops
 from compiler.loops.build import new_axes
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size
+from compiler.loops.index import Axis, Size
 from compiler.loops.program import (
     Array,
     Check,
@@ -40,6 +40,8 @@ class Draft:
     layouts: dict[Array, tuple[Size, ...]] = field(default_factory=dict)  # the strides that are settled
     placements: dict[Operand, Placement] = field(default_factory=dict)
     pinned: set[Array] = field(default_factory=set)  # needed in memory by a library, the host or the caller
+    copies: dict[tuple, Array] = field(default_factory=dict)  # those made for operands, by their contents
+    places: dict[Size, Axis] = field(default_factory=dict)  # one axis for each length, to compare contents by
     redefined: dict[Array, Computed] = field(default_factory=dict)
 
     def definition(self, array: Array) -> Definition:

@@ -19,6 +19,8 @@ from compiler.schedule.stage import Stage, StagedStep, without_divisions
 
 # About the arithmetic that hides behind one load from L2. A division is just above it.
 CHEAP = 8
+# A padded or split reader has a few more points than the array has elements, and masks them off.
+ABOUT_ONCE = 1.15
 # A longer chain is cut, which keeps inlining linear. Fusion joins the pieces again.
 LONGEST_INLINED_CHAIN = 64
 # Recomputing may read a little more than the stored value would be, such as a bias or a mask beside the data.
@@ -126,7 +128,7 @@ def _recipe(exprs: list[Expr], recipes: dict[Array, _Recipe]) -> _Recipe:
 def _reason_to_store(array: Array, recipe: _Recipe, evaluations: float) -> str | None:
     if recipe.depth > LONGEST_INLINED_CHAIN or recipe.cost > 4 * LONGEST_INLINED_CHAIN:
         return "it ends a long chain of ops"
-    if evaluations <= 1:
+    if evaluations <= ABOUT_ONCE:
         return None
     if recipe.cost > CHEAP:
         return f"each element is used {evaluations:.3g} times and is dear to compute"
@@ -139,7 +141,7 @@ def _reason_to_store(array: Array, recipe: _Recipe, evaluations: float) -> str |
 
 def _inlined(array: Array, consumer: Origin, evaluations: float, consumers: int) -> Decision:
     saved = bytes_of(array) + bytes_of(array) // consumers  # its own read, and its share of the write
-    if evaluations <= 1:
+    if evaluations <= ABOUT_ONCE:
         reason = "{producer} is computed where {consumer} uses it, and never stored"
         return Decision(array.origin, consumer, True, "inlined", reason, saved)
     reason = "{producer} is so cheap that {consumer} computes it again rather than read it"

@@ -9,7 +9,18 @@ from collections.abc import Sequence
 import torch
 
 from compiler.loops import expr as ops
-from compiler.loops.index import Size, axes_of, dense_strides, flatten, hint, never_negative, stride_along, total
+from compiler.loops.index import (
+    Axis,
+    Size,
+    axes_of,
+    dense_strides,
+    flatten,
+    hint,
+    never_negative,
+    stride_along,
+    total,
+    unflatten,
+)
 from compiler.loops.program import Array, Check, Computed, Constant, Input, LibraryCall, Map, Operand, Program, Result
 from compiler.schedule.draft import Draft, DraftStep, Placement, copy_of, same_elements
 
@@ -62,7 +73,7 @@ def _place(operand: Operand, draft: Draft) -> Array | None:
     """Place an operand, and return the copy that it needs, if any."""
     if operand in draft.placements:
         return None
-    placement = _in_place(operand, draft)
+    placement = _in_place(operand, draft) or _in_earlier_copy(operand, draft)
     if placement is None:
         return _copy(operand, draft)
     _settle(operand, placement, draft)
@@ -76,8 +87,12 @@ def _place_output(output: Operand, draft: Draft, claimed: set[Array]) -> Array |
         draft.placements[output] = Placement(array, None)
         return None
     placement = Placement(array, None) if _keeps_its_layout(output, array) else _in_place(output, draft)
-    if placement is None or placement.array in claimed or not _can_be_handed_over(placement, output):
-        return _copy(output, draft)
+    if placement is None or not _can_be_handed_over(placement, output):
+        placement = _in_earlier_copy(output, draft)
+    if placement is None or placement.array in claimed:
+        copy = _copy(output, draft)
+        claimed.add(copy)
+        return copy
     claimed.add(placement.array)
     _settle(output, placement, draft)
     return None
@@ -165,7 +180,29 @@ def _copy(operand: Operand, draft: Draft) -> Array:
     draft.layouts[copy] = _wanted_strides(operand)
     draft.placements[operand] = Placement(copy, draft.layouts[copy])
     draft.pinned.add(copy)
+    if contents := _contents(operand, draft):
+        draft.copies.setdefault(contents, copy)
     return copy
+
+
+def _in_earlier_copy(operand: Operand, draft: Draft) -> Placement | None:
+    """A copy in another shape will do if its memory is the same, as when a matmul's operand is also saved."""
+    copy = draft.copies.get(_contents(operand, draft)) if draft.copies else None
+    return copy and Placement(copy, _wanted_strides(operand))
+
+
+def _contents(operand: Operand, draft: Draft) -> tuple:
+    """What a copy would hold: an array, and which of its elements lies at each place. Empty if it would have gaps."""
+    array, strides = operand.array, _wanted_strides(operand)
+    order = dimension_order(strides)
+    if 0 in array.shape or not _same_strides(array.shape, strides, dense_strides(array.shape, order)):
+        return ()
+    digits = unflatten(draft.places.setdefault(array.numel, Axis(array.numel)), [array.shape[dim] for dim in order])
+    element = array[[digits[order.index(dim)] for dim in range(len(order))]]
+    if element.op != "read":
+        return ()
+    source, coords = element.detail
+    return source, array.numel, flatten(coords, dense_strides(source.shape))
 
 
 def _wanted_strides(operand: Operand) -> tuple[Size, ...]:

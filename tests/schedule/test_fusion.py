@@ -117,3 +117,8 @@ def test_a_long_chain_needs_no_deep_recursion():
 def test_a_long_reduction_with_few_results_is_split(shape):
     report = compile_and_compare(lambda x: (x.sum(), (x * 2).amax()), torch.randn(shape))
     assert launches(report) >= 2
+
+
+def test_a_split_reduction_still_takes_in_its_producers():
+    report = compile_and_compare(lambda a, b: (a - b).exp().mean(), torch.randn(70001), torch.randn(70001))
+    assert sum(row["bytes"] for row in report.table("kernels")) < 2.1 * 4 * 70001

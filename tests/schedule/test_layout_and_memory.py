@@ -23,6 +23,17 @@ def test_a_transposed_or_sliced_operand_is_not_copied():
     assert [row["ops"] for row in report.table("kernels")] == [["sin"]]
 
 
+def test_a_copy_for_a_matmul_is_also_what_backward_gets():
+    def function(x, y):
+        return (x.permute(1, 0, 2, 3) @ y).sum()
+
+    fast = compiler.compile(function, fullgraph=True)
+    x, y = (torch.randn(4, 4, 32, 32, requires_grad=True) for _ in range(2))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x, y), (x, y)) for each in (fast, function)))
+    forward = compiler.report(fast).histories[0].programs[0].host.schedule
+    assert sum(buffer.span == x.numel() for kernel in forward.kernels for buffer in kernel.written) == 1
+
+
 def test_loops_follow_the_memory_of_a_permuted_input():
     x = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last)
     (kernel,) = compile_and_compare(lambda x: x.sin() * 2, x).table("kernels")

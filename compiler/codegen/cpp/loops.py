@@ -15,12 +15,13 @@ import torch
 
 from compiler.codegen.cpp.blocks import Blocks
 from compiler.codegen.cpp.keep import busiest_later_sweep, column_values, row_values
+from compiler.codegen.cpp.segments import segments
 from compiler.codegen.cpp.template import Template
 from compiler.codegen.cpp.types import STORED, scalar_type
 from compiler.codegen.cpp.values import Values
-from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
+from compiler.codegen.cpp.vectorise import Variant, Vectorisation, offset_of, vectorise
 from compiler.loops.build import identity
-from compiler.loops.expr import ELEMENTARY, Expr, Real
+from compiler.loops.expr import ELEMENTARY, Expr, Real, reads
 from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.cost import own_cost
@@ -32,6 +33,7 @@ TASKS_PER_THREAD = 16
 CHUNK = 2048
 # Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
 WIDEST_STRIP = 32
+ONLY_SLOT = "[0]"  # in a strip of one vector, whose accumulators are plain variables and stay in registers
 # Prefetching two tiles ahead took a quarter off a 1500 x 1500 transposed add; one tile ahead, a sixth.
 TILES_AHEAD = 2
 # Data that outgrows L2 is fetched this many elements ahead, which took a quarter off a gated SiLU.
@@ -97,10 +99,19 @@ class _Nest:
         axis, across, lanes = self._vector_axis, self._plan.tile_axis, self._plan.lanes
         if across is not None:
             with self._tasks(self._others, across, lanes), self._vectors(axis):
-                self._through_tiles(across)
+                accesses = [*self._kernel.loads, *self._kernel.stores]
+                with self._tiles(accesses, "start", "stop"):
+                    self._store(self._kernel.stores)
+                    self._prefetch_tiles(across)
         elif self._task_count(self._others) < self._enough_tasks and hint(axis.extent) > CHUNK:
             with self._tasks(self._others, axis, CHUNK), self._vectors(axis, "start", "stop"):
                 self._stream()
+        elif pieces := segments(self._kernel, axis, lanes):
+            with self._tasks(self._others):
+                for start, stop, stores in pieces:
+                    limits = self._values.index(start), self._values.index(stop)
+                    with self._vectors(axis, *limits, length=stop - start):
+                        self._store(stores)
         else:
             with self._tasks(self._others), self._vectors(axis):
                 self._stream()
@@ -123,31 +134,45 @@ class _Nest:
         address = f"{self._parameters[buffer]} + {self._values.index(offset)}"
         self._blocks.line(f"__builtin_prefetch({address}{', 0, 2' if into_l2 else ''});")
 
-    def _through_tiles(self, across: Axis) -> None:
-        axis, values = self._vector_axis, self._values
-        tiles = {load: values.new_name("tile") for load in self._plan.tiled}
-        for load, name in tiles.items():
-            (offset,) = load.detail.coords
-            corner = Rewriter({across: Axis(across.extent, "start")}).index(offset)
-            stride = stride_along(offset, axis)
+    @contextmanager
+    def _tiles(self, accesses: Sequence[Expr | Store], low: str, high: str) -> Iterator[None]:
+        """Inside a vector loop: the loop across a tile, with tiles read before it and written after it."""
+        across, values = self._plan.tile_axis, self._values
+        assert across is not None
+        tiles = {access: values.new_name("tile") for access in self._plan.tiled if access in accesses}
+
+        def transfer(access: Expr | Store) -> str:
+            buffer = access.buffer if isinstance(access, Store) else access.detail.source
+            corner = Rewriter({across: Axis(across.extent, low)}).index(offset_of(access))
+            stride = stride_along(offset_of(access), self._vector_axis)
             assert stride is not None
-            source = f"{self._parameters[load.detail.source]} + {values.index(corner)}"
-            shape = f"{values.index(stride)}, {values.lanes or self._plan.lanes}, stop - start"
-            self._blocks.line(f"const Tile<{values.vector_type(load.dtype)}> {name}({source}, {shape});")
-        with self._blocks.nested(f"for (i64 {across} = start; {across} < stop; ++{across}) {{", [across]) as block:
-            block.known |= {load: f"{name}[{across} - start]" for load, name in tiles.items()}
-            self._store(self._kernel.stores)
-            self._prefetch_tiles(across)
+            rows = values.lanes or str(self._plan.lanes)
+            if isinstance(access, Expr) and access.args:
+                rows = f"{values.value(access.args[0])} ? {rows} : 0"
+            return (
+                f"{self._parameters[buffer]} + {values.index(corner)}, {values.index(stride)}, {rows}, {high} - {low}"
+            )
+
+        for access, name in tiles.items():
+            dtype = access.buffer.dtype if isinstance(access, Store) else access.dtype
+            self._blocks.line(f"Tile<{values.vector_type(dtype)}> {name};")
+            if isinstance(access, Expr):
+                self._blocks.line(f"{name}.read({transfer(access)});")
+        columns = {access: f"{name}[{across} - {low}]" for access, name in tiles.items()}
+        with self._blocks.nested(f"for (i64 {across} = {low}; {across} < {high}; ++{across}) {{", [across]) as block:
+            block.known |= {access: column for access, column in columns.items() if isinstance(access, Expr)}
+            values.tile_columns = {access: column for access, column in columns.items() if isinstance(access, Store)}
+            yield
+        for store in values.tile_columns:
+            self._blocks.line(f"{tiles[store]}.write({transfer(store)});")
 
     def _prefetch_tiles(self, across: Axis) -> None:
         """A tile touches more rows at once than the hardware follows, so each row fetches a line of a later tile."""
         axis, ahead = self._vector_axis, TILES_AHEAD * self._plan.lanes
         start = Axis(across.extent, "start")
-        accesses = [
-            (load.detail.source, load.detail.coords[0], load) for load in self._kernel.loads if not load.children
-        ]
-        for buffer, offset, load in accesses + [(store.buffer, store.offset, None) for store in self._kernel.stores]:
-            if load in self._plan.tiled:
+        for access in (*(load for load in self._kernel.loads if not load.children), *self._kernel.stores):
+            buffer, offset = access.buffer if isinstance(access, Store) else access.detail.source, offset_of(access)
+            if access in self._plan.tiled:
                 later = {axis: axis + ahead + across - start, across: start + self._plan.lanes - 1}
             elif stride_along(offset, axis) == 1 and stride_along(offset, across) not in (0, None):
                 later = {axis: axis + ahead}
@@ -202,7 +227,9 @@ class _Nest:
         if self._task_count(self._others) < self._enough_tasks:
             strips += -strips % self._threads
         width = -(-vectors // strips)
-        slot = f"[(u64)({axis} - start) / {lanes}]"
+        if self._plan.tile_axis is not None:
+            width = 1  # each lane is a stream of its own, and the prefetchers follow only so many
+        slot = ONLY_SLOT if width == 1 else f"[(u64)({axis} - start) / {lanes}]"
         with self._tasks(self._others, axis, width * lanes):
             task = self._blocks.current
             for sweep in kernel.sweeps:
@@ -215,12 +242,26 @@ class _Nest:
                             self._blocks.line(f"{name}{slot} = {values.value(expr)};")
                     task.known |= {expr: name + slot for expr, name in columns.items()}
                 names = self._start(sweep, slot)
-                with self._loops(kernel.inner), self._vectors(axis, "start", "stop"):
+                with self._down_the_strip(sweep):
                     self._step(sweep, names)
                 task.known |= {each.result: f"{name}.value()" for each, name in names.items() if not each.running}
             if kernel.stores:
                 with self._vectors(axis, "start", "stop"):
                     self._store(kernel.stores)
+
+    @contextmanager
+    def _down_the_strip(self, sweep: Sweep) -> Iterator[None]:
+        across, lanes = self._plan.tile_axis, self._plan.lanes
+        with ExitStack() as blocks:
+            blocks.enter_context(self._loops([each for each in self._kernel.inner if each is not across]))
+            if across is not None:
+                extent = self._values.index(across.extent)
+                blocks.enter_context(self._blocks.nested(f"for (i64 low = 0; low < {extent}; low += {lanes}) {{"))
+                self._blocks.line(f"const i64 high = min(low + {lanes}, {extent});")
+            blocks.enter_context(self._vectors(self._vector_axis, "start", "stop"))
+            if across is not None:
+                blocks.enter_context(self._tiles([*reads(sweep.values), *sweep.stores], "low", "high"))
+            yield
 
     def _start(self, sweep: Sweep, slot: str) -> dict[Accumulator, str]:
         """Declare a sweep's accumulators: an array of each, if they have a `slot`."""
@@ -232,13 +273,13 @@ class _Nest:
                 _accumulator_type(accumulator, held, self._plan.axis in self._kernel.inner),
                 self._values.vector(identity(accumulator.combine, dtype)),
             )
-            if slot:
+            if slot not in ("", ONLY_SLOT):
                 self._blocks.line(f"{kind} {name}[{WIDEST_STRIP}];")
                 each = f"for (i64 k = 0; k * {self._plan.lanes} < stop - start; ++k)"
                 self._blocks.line(f"{each} {name}[k].start({empty});")
             else:
                 self._blocks.line(f"{kind} {name}; {name}.start({empty});")
-            names[accumulator] = name + slot
+            names[accumulator] = name + slot.replace(ONLY_SLOT, "")
             self.named[name] = accumulator.result
         return names
 
@@ -315,12 +356,14 @@ class _Nest:
             yield
 
     @contextmanager
-    def _vectors(self, axis: Axis | None, start: str = "0", stop: str | None = None) -> Iterator[None]:
+    def _vectors(
+        self, axis: Axis | None, start: str = "0", stop: str | None = None, length: int | None = None
+    ) -> Iterator[None]:
         if axis is None:
             yield
             return
         lanes, stop = self._plan.lanes, stop or self._values.index(axis.extent)
-        if exact_quotient(axis.extent, lanes) is not None:
+        if exact_quotient(length or axis.extent, lanes) is not None:
             opening, closing = f"for (i64 {axis} = {start}; {axis} < {stop}; {axis} += {lanes}) {{", "}"
         else:
             opening, closing = f"for_lanes<{lanes}>({start}, {stop}, [&](i64 {axis}, int lanes) CE_INLINE {{", "});"

@@ -10,7 +10,7 @@ from compiler.codegen.cpp.blocks import Blocks
 from compiler.codegen.cpp.operations import Form, bare, operation
 from compiler.codegen.cpp.template import float_slot, size_slot
 from compiler.codegen.cpp.types import literal, scalar_type, vector_type
-from compiler.codegen.cpp.vectorise import Vectorisation, operands_of
+from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, operands_of, split_by, suits_int32_lanes
 from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
@@ -34,6 +34,7 @@ class Values:
         self._uses.update(value for store in kernel.stores for value in store.values * 2)
         self._uses.update(child for expr in kernel.exprs for child in expr.children[len(expr.args) :])
         self.named: dict[str, Expr] = {}  # the value of each variable and accumulator
+        self.tile_columns: dict[Store, str] = {}  # where each store that goes through a tile puts its vector
         self.lanes = ""  # the variable that counts the live lanes, in a loop that has a tail
 
     def varies(self, expr: Expr) -> bool:
@@ -74,8 +75,12 @@ class Values:
         value = store.value
         if store.combine:
             value = combined(store.combine, self._present_value(store), value)
-        if axis is None or axis not in axes_of(store.offset):
+        if store in self.tile_columns:
+            line = f"{self.tile_columns[store]} = {self.vector(value)};"
+        elif axis is None or axis not in axes_of(store.offset):
             line = f"put({pointer} + {self.index(store.offset)}, {self.value(value)});"
+        elif stride_along(store.offset, axis) == 2:
+            line = f"store_alternate({pointer} + {self.index(store.offset)}, {self.vector(value)}, {self._live(store.mask)});"
         elif stride_along(store.offset, axis) != 1:
             each = self._named(self.vector(value))
             target = f"{pointer} + {self.index(store.offset, lane=True)}"
@@ -170,6 +175,13 @@ class Values:
         if stride == 1:
             whole = f"load<{kind}>({pointer} + {self.index(offset)}{self._tail})"
             return f"{self._known(mask)} ? {whole} : {kind}{{}}" if mask else whole
+        if stride == -1 or stride in SHORT_STRIDES:
+            function = f"load_backwards<{kind}>" if stride == -1 else f"load_strided<{kind}, {stride}>"
+            return f"{function}({pointer} + {self.index(offset)}, {self._live(mask or ops.TRUE)})"
+        shared, own = split_by(offset, self._plan.axis)
+        if stride is None and suits_int32_lanes(own):
+            arguments = f"{self._lane_indices(own)}, {self._live(mask or ops.TRUE)}"
+            return f"gather<{kind}>({pointer} + {self.index(shared)}, {arguments})"
         sign = "-" if expr.dtype == torch.bool else ""
         if stride == 0:
             assert mask is not None
@@ -189,6 +201,9 @@ class Values:
                 else f"({scalar_type(expr.dtype)})({self.index(expr.detail)})"
             )
         kind, step = self.vector_type(expr.dtype), self._lane_step(expr.detail)
+        if step is None and suits_int32_lanes(expr.detail):
+            each = self._lane_indices(expr.detail)
+            return f"{each} >= 0" if is_test else f"convert<{kind}>({each})"
         if step is None:
             each = self.index(expr.detail, lane=True)
             return self._by_lane(kind, f"-({each} >= 0)" if is_test else each)
@@ -197,14 +212,36 @@ class Values:
         return f"splat<{kind}>({self.index(expr.detail)}) + iota<{kind}>() * {step}"
 
     def _random(self, expr: Expr) -> str:
-        seed, position = self._known(expr.args[0]), expr.args[1].detail
-        one = f"uniform<{vector_type(expr.dtype, 2)}>({seed}, {expr.detail}, {{}}, 0)[0]"
+        seed, stream, position = self._known(expr.args[0]), size_slot(expr.detail), expr.args[1].detail
+        one = f"uniform<{vector_type(expr.dtype, 2)}>({seed}, {stream}, {{}}, 0)[0]"
         if not self.varies(expr):
             return one.replace("{}", self.index(position))
         kind, step = self.vector_type(expr.dtype), self._lane_step(position)
         if step is None or step < 0:
             return self._by_lane(kind, one.replace("{}", self.index(position, lane=True)))
-        return f"uniform<{kind}>({seed}, {expr.detail}, {self.index(position)}, {step})"
+        return f"uniform<{kind}>({seed}, {stream}, {self.index(position)}, {step})"
+
+    def _lane_indices(self, index: Size) -> str:
+        """An index at every lane, as a vector of int32."""
+        assert self._plan.axis is not None
+        kind, (shared, own) = self.vector_type(torch.int32), split_by(index, self._plan.axis)
+
+        def atom_at_lanes(atom: Atom) -> str:
+            if self._plan.axis not in atom.axes:
+                return f"(i32){self._atom(atom, lane=False)}"
+            if isinstance(atom, Indirect):
+                return f"convert<{kind}>(clamp_lanes({self.value(atom.value)}, {self.index(atom.extent)}))"
+            if not isinstance(atom, Apply):
+                return f"(iota<{kind}>() + (i32){atom})"
+            left = self._lane_indices(atom.left)
+            if atom.op in ("min", "max"):
+                return f"{atom.op}imum({left}, {self._lane_indices(atom.right)})"
+            return f"(({left}) {atom.op[0]} {atom.right})"
+
+        varying = show(own, atom_at_lanes, lambda number: f"(i32){size_slot(number)}")
+        if own == 0:
+            return f"splat<{kind}>({self.index(shared)})"
+        return varying if shared == 0 else f"{varying} + (i32)({self.index(shared)})"
 
     def _lane_step(self, index: Size) -> int | None:
         assert self._plan.axis is not None
@@ -215,7 +252,7 @@ class Values:
         return f"by_lane<{kind}>({self._lane_count}, [&](int lane) CE_INLINE {{ return {element}; }})"
 
     def _live(self, mask: Expr) -> str:
-        text = self.value(mask)
+        text = self.vector(mask)
         return f"{text} & first_lanes<{self.vector_type(torch.bool)}>({self.lanes})" if self.lanes else text
 
     def _atom(self, atom: Atom, lane: bool) -> str:

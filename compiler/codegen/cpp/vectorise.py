@@ -1,17 +1,34 @@
 """Chooses the loop whose iterations become vector lanes, by estimating the cost of one element for each choice."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler.loops.expr import Expr
-from compiler.loops.index import Axis, Indirect, Size, atoms_of, axes_of, hint, product, stride_along
+from compiler.loops.index import (
+    Apply,
+    Axis,
+    Size,
+    atoms_of,
+    axes_of,
+    fits_int32,
+    from_terms,
+    hint,
+    never_negative,
+    product,
+    stride_along,
+    terms_of,
+)
 from compiler.schedule.cost import own_cost
-from compiler.schedule.kernel import Kernel
+from compiler.schedule.kernel import Kernel, Store
 
 # Costs in vector adds, as in `schedule.cost`.
 GATHER_COST_PER_LANE = 2
+SHUFFLE_COST = 2  # for each vector of memory that a short stride covers
 TRANSPOSE_COST = 6  # four shuffles, and a store and a load of the tile
 FOLD_COST = 12  # combining the lanes of an accumulator
 STRIP_COST = 2  # an accumulator that lives in L1, not in a register
+# Up to here, loading all that lies between and picking from it beats a load for each lane.
+SHORT_STRIDES = range(2, 9)
 
 
 @dataclass(frozen=True)
@@ -20,7 +37,7 @@ class Vectorisation:
     lanes: int = 1
     bits: int = 0
     tile_axis: Axis | None = None  # the loop along which `tiled` are adjacent in memory
-    tiled: tuple[Expr, ...] = ()
+    tiled: tuple[Expr | Store, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,11 +64,10 @@ NARROWEST_VECTOR_BYTES = 16
 def vectorise(kernel: Kernel, vector_bytes: int, variant: Variant) -> Vectorisation:
     if variant.half_width:
         vector_bytes = max(vector_bytes // 2, NARROWEST_VECTOR_BYTES)
-    is_scan = any(accumulator.running for sweep in kernel.sweeps for accumulator in sweep.accumulators)
-    candidates = [*(() if is_scan else kernel.inner[-1:]), *kernel.outer[::-1][:2]]
+    candidates = [*(() if _is_scan(kernel) else kernel.inner[-1:]), *kernel.outer[::-1][:2]]
     if kernel.scatters:  # lanes must not land on one element
         candidates = [axis for axis in candidates if stride_along(kernel.all_stores[0].offset, axis) == 1]
-    choices = [_along(axis, kernel, vector_bytes) for axis in candidates]
+    choices = [choice for axis in candidates for choice in _along(axis, kernel, vector_bytes)]
     ranked = sorted([*choices, Vectorisation(None)], key=lambda choice: _cost(choice, kernel))
     return ranked[variant.second_axis and len(choices) > 1]
 
@@ -61,24 +77,50 @@ def operands_of(expr: Expr) -> tuple[Expr, ...]:
     return expr.args[:1] + expr.args[1].children if expr.op == "random" else expr.children
 
 
-def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Vectorisation:
+def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisation]:
+    """The ways to vectorise `axis`: as it is, and through tiles across each loop that has a use for them."""
     vectors = [operand for expr in kernel.exprs for operand in operands_of(expr) if axis in operand.axes]
     vectors += [value for store in kernel.all_stores for value in store.values if axis in value.axes]
     vectors += [store.value for store in kernel.all_stores if axis in axes_of(store.offset)]
     vectors += [accumulator.value for sweep in kernel.sweeps for accumulator in sweep.accumulators]
     lanes = vector_bytes // max([4, *(vector.dtype.itemsize for vector in vectors)])
-    if not kernel.inner:
-        strided = [load for load in kernel.loads if not load.children and _is_strided(load.detail.coords[0], axis)]
-        for other in kernel.outer[::-1]:
-            tiled = tuple(load for load in strided if stride_along(load.detail.coords[0], other) == 1)
-            if tiled and 2 * hint(other.extent) >= lanes:
-                return Vectorisation(axis, lanes, 8 * vector_bytes, other, tiled)
-    return Vectorisation(axis, lanes, 8 * vector_bytes)
+    yield Vectorisation(axis, lanes, 8 * vector_bytes)
+    if axis in kernel.inner or kernel.scatters:
+        return
+    for across in kernel.inner[-1:] if _is_scan(kernel) else kernel.inner or kernel.outer:
+        if tiled := tuple(each for each in (*kernel.loads, *kernel.all_stores) if _suits_a_tile(each, axis, across)):
+            yield Vectorisation(axis, lanes, 8 * vector_bytes, across, tiled)
 
 
-def _is_strided(offset: Size, axis: Axis) -> bool:
-    is_direct = not any(isinstance(atom, Indirect) for atom in atoms_of(offset))
-    return is_direct and stride_along(offset, axis) not in (0, 1, None)
+def _is_scan(kernel: Kernel) -> bool:
+    return any(accumulator.running for sweep in kernel.sweeps for accumulator in sweep.accumulators)
+
+
+def offset_of(access: Expr | Store) -> Size:
+    return access.offset if isinstance(access, Store) else access.detail.coords[0]
+
+
+def split_by(index: Size, axis: Axis) -> tuple[Size, Size]:
+    """The terms of an index that all lanes share, and the rest."""
+    own = from_terms({key: weight for key, weight in terms_of(index).items() if any(axis in atom.axes for atom in key)})
+    return index - own, own
+
+
+def suits_int32_lanes(index: Size) -> bool:
+    """Whether vector instructions on int32 can compute it: nothing overflows, and it divides only by constants."""
+    for atom in atoms_of(index):
+        if isinstance(atom, Apply):
+            is_plain = atom.op in ("min", "max") or (isinstance(atom.right, int) and never_negative(atom.left))
+            if not (is_plain and fits_int32(atom.left) and fits_int32(atom.right)):
+                return False
+    return fits_int32(index)
+
+
+def _suits_a_tile(access: Expr | Store, axis: Axis, across: Axis) -> bool:
+    masks = () if isinstance(access, Store) else access.args
+    if any({axis, across} & mask.axes for mask in masks):
+        return False
+    return stride_along(offset_of(access), axis) not in (0, 1, None) and stride_along(offset_of(access), across) == 1
 
 
 def _cost(choice: Vectorisation, kernel: Kernel) -> float:
@@ -92,20 +134,28 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
         extent = max(1, hint(axis.extent))
         return count / extent * -(-extent // lanes)
 
-    def access(offset: Size) -> int:
-        return 1 if axis is None or stride_along(offset, axis) in (0, 1) else GATHER_COST_PER_LANE * lanes
+    def moving(access: Expr | Store) -> float:
+        if choice.tile_axis and access in choice.tiled:
+            extent = max(1, hint(choice.tile_axis.extent))
+            return TRANSPOSE_COST * -(-extent // lanes) * lanes / extent
+        stride = 1 if axis is None else stride_along(offset_of(access), axis)
+        if isinstance(stride, int) and (stride == 2 or (isinstance(access, Expr) and stride in (-1, *SHORT_STRIDES))):
+            return SHUFFLE_COST * abs(stride)
+        if axis is not None and stride is None and isinstance(access, Expr):
+            is_quick = suits_int32_lanes(split_by(offset_of(access), axis)[1])
+            return (1 if is_quick else GATHER_COST_PER_LANE) * lanes
+        return 1 if stride in (0, 1) else GATHER_COST_PER_LANE * lanes
 
     everywhere = frozenset(kernel.outer + kernel.inner)
-    total = sum(access(store.offset) * iterations(axes_of(store.offset)) for store in kernel.all_stores)
+    total = sum(moving(store) * iterations(axes_of(store.offset)) for store in kernel.all_stores)
     for expr in kernel.exprs:
-        each = own_cost(expr)
-        if expr in choice.tiled:
-            each = TRANSPOSE_COST
-        elif expr.indices and expr.op == "read":
-            each = access(expr.indices[0])
+        each: float = own_cost(expr)
+        if expr.op == "read":
+            each = moving(expr)
         elif expr.indices and axis is not None and stride_along(expr.indices[0], axis) is None:
-            each = GATHER_COST_PER_LANE * lanes
-        total += each * iterations(everywhere if axis in expr.axes or axis is None else expr.axes)
+            each = lanes / 2 if suits_int32_lanes(expr.indices[0]) else GATHER_COST_PER_LANE * lanes
+        is_innermost = not expr.axes.isdisjoint(kernel.inner) if kernel.inner else axis in expr.axes
+        total += each * iterations(everywhere if is_innermost and (axis is None or axis in expr.axes) else expr.axes)
     accumulators = sum(len(sweep.accumulators) for sweep in kernel.sweeps)
     total += accumulators * iterations(everywhere) * (1 + STRIP_COST * (axis in kernel.outer))
     return total + accumulators * FOLD_COST * (axis in kernel.inner) * iterations(frozenset(kernel.outer))

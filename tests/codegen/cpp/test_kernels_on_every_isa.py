@@ -73,3 +73,36 @@ def test_integers_wrap_and_divide_without_trapping():
 
     small = torch.arange(-128, 128, 7, dtype=torch.int8)
     compile_and_compare(function, small, torch.arange(-18, 19) * 2**58, torch.tensor([3, -4, -1, 7]).repeat(10)[:37])
+
+
+def test_short_strides_nearby_gathers_and_concatenations():
+    def function(x, pixels, wide, places):
+        low, high = x[:, :-1:2], x[:, 1::2]
+        return (
+            torch.stack((high.sin(), low), -1),
+            [each[:, ::step] * 2 for each in (x, pixels, wide) for step in (3, 8)],
+            [each.flip(1) for each in (x, pixels, wide)],
+            [F.pad(each[None], (5, 3), mode="reflect") for each in (x, wide)],
+            F.max_pool1d(x, 3, 2, 1),
+            x.repeat_interleave(3, 1)[:, 1:],
+            pixels[:, places],
+            torch.cat((x, x[:, :17].exp(), x[:, 5:]), 1) + 1,
+        )
+
+    pixels = torch.randint(256, (3, 151), dtype=torch.uint8)
+    compile_and_compare(
+        function, torch.randn(3, 151), pixels, torch.randn(3, 151).double(), torch.randint(151, (40,)).int()
+    )
+
+
+def test_reductions_and_scans_through_tiles():
+    def function(a, b, short):
+        return (
+            (a * b.t()).sum(1),
+            (a.t() + b).softmax(0),
+            a.cumsum(1),
+            short.log_softmax(1),
+            (a.exp(), a.exp().t().contiguous()),
+        )
+
+    compile_and_compare(function, torch.randn(45, 53), torch.randn(53, 45), torch.randn(70, 10))

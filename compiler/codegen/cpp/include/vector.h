@@ -90,6 +90,10 @@ template <class V> CE_HELPER V select(Mask<V> mask, V a, V b) {
 template <class V> CE_HELPER V maximum(V a, V b) { return b != b ? b : (b > a ? b : a); }
 template <class V> CE_HELPER V minimum(V a, V b) { return b != b ? b : (b < a ? b : a); }
 
+template <class V> CE_HELPER V clamp_lanes(V index, i64 extent) {
+  return maximum(minimum(index, splat<V>(min(extent - 1, 0x7fffffff))), V{});
+}
+
 // Division never traps: the program checks for zero divisors itself, and the lowest integer over -1 wraps.
 template <class V> CE_HELPER V safe_divisor(V b) { return (b == 0) | (b == -1) ? V{} + 1 : b; }
 template <class V> CE_HELPER V truncdiv(V a, V b) { return b == -1 ? -a : a / safe_divisor(b); }

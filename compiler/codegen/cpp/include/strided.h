@@ -1,0 +1,127 @@
+// Memory that does not run along the vector axis: short strides, nearby gathers, and transposed tiles.
+namespace ce {
+
+// Lane k is element number Pick::at(k) of a and b laid end to end.
+template <class Pick, class V, int... L> CE_HELPER V shuffled(V a, V b) {
+  if constexpr (sizeof...(L) < width<V>) return shuffled<Pick, V, L..., sizeof...(L)>(a, b);
+#ifdef __clang__
+  else return __builtin_shufflevector(a, b, Pick::at(L, width<V>)...);
+#else
+  else return __builtin_shuffle(a, b, decltype(a < b){Pick::at(L, width<V>)...});
+#endif
+}
+struct LowHalves { static constexpr int at(int k, int n) { return k / 2 + k % 2 * n; } };
+struct HighHalves { static constexpr int at(int k, int n) { return n / 2 + k / 2 + k % 2 * n; } };
+struct Backwards { static constexpr int at(int k, int n) { return n - 1 - k; } };
+
+// One lane at a time. A lane that is off reads a zero of its own, so that the loop has no branch.
+template <class V, class T> __attribute__((noinline)) V load_each(const T* p, Mask<V> offsets, Mask<V> mask) {
+  typedef typename Stored<T>::lane Element;
+  static constexpr Element zero = 0;
+  Packed<T, V> packed;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < width<V>; ++lane) packed[lane] = *(mask[lane] ? (const Element*)p + offsets[lane] : &zero);
+  return unpack<V, T>(packed);
+}
+
+// For a stride of S: the lanes that the memory vector number C supplies, and the lane that each of its elements is for.
+template <int S, int C> struct FromChunk { static constexpr int at(int k, int n) { return k * S / n == C ? n + k * S % n : k; } };
+template <int S, int C> struct ToChunk { static constexpr int at(int k, int n) { return (C * n + k) % S ? n : (C * n + k) / S; } };
+
+// p[0], p[S], p[2 * S], ... in the lanes of `mask`. Nothing between or beyond them is touched.
+template <class V, int S, int C = 0, class T> CE_HELPER V load_strided(const T* p, Mask<V> mask, V found = V{}) {
+#ifdef __AVX2__
+  if constexpr (C * width<V> > (width<V> - 1) * S) return found;
+  else {
+    const V chunk = load_where<V>(p + C * width<V>, shuffled<ToChunk<S, C>>(mask, Mask<V>{}));
+    return load_strided<V, S, C + 1>(p, mask, shuffled<FromChunk<S, C>>(found, chunk));
+  }
+#else
+  return load_each<V>(p, iota<Mask<V>>() * S, mask);
+#endif
+}
+
+template <int D> struct Swapped { static constexpr int at(int k, int) { return k ^ D; } };
+
+// The least of the lanes, in every lane.
+template <int D = 1, class M> CE_HELPER M least(M x) {
+  if constexpr (D == width<M>) return x;
+  else return least<2 * D>(minimum(x, shuffled<Swapped<D>>(x, x)));
+}
+
+// p[offsets[lane]]. Resampling and padding ask for elements that lie close together: two loads and a permute do.
+template <class V, class T> CE_HELPER V gather(const T* p, Mask<V> offsets, Mask<V> mask) {
+#if defined(CE_MASK_REGISTERS) && !defined(__clang__)
+  typedef Mask<V> M;
+  constexpr int N = width<V>;
+  const M low = least(select(mask, offsets, splat<M>(0x7fffffff))), within = (offsets - low) & mask;
+  if (!any((Vector<u32, N>)within >= 2 * N) && any(mask)) {
+    const M last = -least(-within);
+    const V first = load_where<V>(p + low[0], iota<M>() <= last);
+    const V second = load_where<V>(p + low[0] + N, iota<M>() + N <= last);
+    return select(mask, __builtin_shuffle(first, second, convert<decltype(first < second)>(within)), V{});
+  }
+#endif
+  return load_each<V>(p, offsets, mask);
+}
+
+template <class T, class V> CE_HELPER void store_alternate(T* p, V x, Mask<V> mask) {
+  store_where(p, shuffled<LowHalves>(x, x), shuffled<LowHalves>(mask, Mask<V>{}));
+  store_where(p + width<V>, shuffled<HighHalves>(x, x), shuffled<HighHalves>(mask, Mask<V>{}));
+}
+
+// p[0], p[-1], p[-2], ... in the lanes of `mask`.
+template <class V, class T> CE_HELPER V load_backwards(const T* p, Mask<V> mask) {
+  const V forwards = load_where<V>(p - (width<V> - 1), shuffled<Backwards>(mask, mask));
+  return shuffled<Backwards>(forwards, forwards);
+}
+
+// A square whose rows are adjacent in memory and `stride` apart, held by columns. Only its first `rows` rows and
+// `length` columns exist.
+template <class V> struct Tile {
+  static constexpr int N = width<V>;
+  V columns[N];
+  CE_INLINE V& operator[](i64 column) { return columns[column]; }
+
+  template <class T> __attribute__((noinline)) void read(const T* p, i64 stride, int rows, int length) {
+    V square[N];
+    if (rows == N && length == N) {
+#pragma GCC unroll 16
+      for (int row = 0; row < N; ++row) square[row] = load<V>(p + row * stride);
+    } else {
+      for (int row = 0; row < N; ++row) columns[row] = row < rows ? load<V>(p + row * stride, length) : V{};
+#pragma GCC unroll 16
+      for (int row = 0; row < N; ++row) square[row] = columns[row];
+    }
+    transpose(square);
+#pragma GCC unroll 16
+    for (int column = 0; column < N; ++column) columns[column] = square[column];
+  }
+
+  template <class T> __attribute__((noinline)) void write(T* p, i64 stride, int rows, int length) {
+    V square[N];
+#pragma GCC unroll 16
+    for (int column = 0; column < N; ++column) square[column] = columns[column];
+    transpose(square);
+#pragma GCC unroll 16
+    for (int row = 0; row < N; ++row) columns[row] = square[row];
+    for (int row = 0; row < rows; ++row) store(p + row * stride, columns[row], length);
+  }
+
+  // log2(N) perfect shuffles are a transpose.
+  CE_INLINE static void transpose(V (&square)[N]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < N; round *= 2) {
+      V next[N];
+#pragma GCC unroll 8
+      for (int row = 0; row < N / 2; ++row) {
+        next[2 * row] = shuffled<LowHalves>(square[row], square[row + N / 2]);
+        next[2 * row + 1] = shuffled<HighHalves>(square[row], square[row + N / 2]);
+      }
+#pragma GCC unroll 16
+      for (int row = 0; row < N; ++row) square[row] = next[row];
+    }
+  }
+};
+
+}  // namespace ce
