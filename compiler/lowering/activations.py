@@ -192,6 +192,7 @@ def log_sigmoid(x: Expr) -> Expr:
 
 @lowers("log_sigmoid_forward")
 def log_sigmoid_forward(op: Op, x: Array) -> tuple[Array, Array]:
+    op.expect_floats(x)
     return elementwise(op, log_sigmoid, x), elementwise(op, lambda value: exp(-absolute(value)), x)
 
 
@@ -207,6 +208,7 @@ def dropout_backward(grad: Expr, kept: Expr, scale: Expr) -> Expr:
 
 @lowers("glu")
 def glu(op: Op, x: Array, dim: int = -1) -> Array:
+    op.expect_floats(x)
     dim = wrap_dim(dim, x)
     half = op.shape[dim]
     return op.map(op.shape, lambda at: x[at].to(op.wide) * sigmoid(x[replaced(at, dim, at[dim] + half)].to(op.wide)))

@@ -50,8 +50,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 @lowers("round.decimals")
 def round_to_decimals(op: Op, x: Array, *, decimals: int) -> Array:
-    if not x.dtype.is_floating_point:
-        raise Declined("eager rounds only floats to decimals")
+    op.expect_floats(x)
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
         return elementwise(op, lambda value: ops.apply("round", value / scale) * scale, x)
@@ -215,27 +214,14 @@ def ldexp(x: Expr, exponent: Expr) -> Expr:
     return x * ops.apply("exp2", exponent)
 
 
-@pointwise("clamp.Tensor")
-def clamp_between(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+@pointwise("clamp", "clamp.Tensor")
+def clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     x = x if low is None else at_least(x, low)
     return x if high is None else at_most(x, high)
 
 
-pointwise("clamp_min.Tensor")(at_least)
-pointwise("clamp_max.Tensor")(at_most)
-
-
-@lowers("clamp", "clamp_min")
-def clamp(op: Op, x: Array, min: Number | None = None, max: Number | None = None) -> Array:
-    for limit in (min, max):
-        if isinstance(limit, int | float):
-            op.checked(limit, op.dtype)
-    return elementwise(op, clamp_between, x, min, max)
-
-
-@lowers("clamp_max")
-def clamp_max(op: Op, x: Array, max: Number) -> Array:
-    return clamp(op, x, None, max)
+pointwise("clamp_min", "clamp_min.Tensor")(at_least)
+pointwise("clamp_max", "clamp_max.Tensor")(at_most)
 
 
 @pointwise("fmax")

@@ -44,6 +44,8 @@ def count_from_zero(op: Op, end: Number, **options: Any) -> Array:
 
 @lowers("arange.start", "arange.start_step")
 def arange(op: Op, start: Number, end: Number, step: Number = 1, **options: Any) -> Array:
+    if op.dtype == torch.bool:
+        raise Declined("eager has no range of bools")
     if isinstance(start, int | Index) and isinstance(step, int | Index):
         first, stride = start, step
         return op.map(op.shape, lambda at: scalar(at[0] * stride + first, op.dtype))

@@ -99,6 +99,7 @@ def embedding_bag(
 ) -> tuple[Array, Array, Array, Array]:
     if op.device.type != "cpu" or (weights and (mode != SUM or weights.dtype != table.dtype)):
         raise Declined("ATen's kernel has a faster or a stricter path for these arguments")
+    op.expect_floats(table)
     bags, row = _Bags(op, ids, offsets, op.shape[0], padding_id), checked_positions(op, ids, table.shape[0])
 
     def value(at: Coords) -> Expr:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from compiler.loops.index import dense_strides
+from compiler.loops.index import Size, dense_strides, hint
 from compiler.loops.program import (
     Array,
     Constant,
@@ -23,6 +23,7 @@ from compiler.loops.program import (
     leaves,
     map_leaves,
 )
+from compiler.lowering.acceptance import eager_refusal
 from compiler.lowering.choose_routines import ChannelSum, Request, RoutinePlan, Use
 from compiler.lowering.library import plan_call, routine_operand
 from compiler.lowering.op import Op, broadcast
@@ -130,7 +131,10 @@ class _GraphLowering:
         results = [result for result in leaves(expected) if result] or [self._geometry_of(node.args[0])]
         op = Op(self.program, origin, results, self.sizes, self.written)
         kwargs = map_leaves(dict(node.kwargs), self._argument) if node.kwargs else {}
-        made = lowering(op, *map_leaves(node.args, self._argument), **kwargs)
+        args = map_leaves(node.args, self._argument)
+        if refusal := eager_refusal(node.target, args, kwargs):
+            raise Declined(refusal)
+        made = lowering(op, *args, **kwargs)
         if isinstance(expected, Geometry):
             return _conform(op, made, expected, node.name)
         return expected and [
@@ -225,10 +229,17 @@ def _conform(op: Op, array: Array | None, want: Geometry, name: str) -> Array:
     if array is None or 0 in want.shape:
         array = op.zeros(want.shape, want.dtype)
     array = op.converted(array, want.dtype)
-    if array.shape != want.shape or array.origin is not op.origin or array.strides is not None:
+    if array.shape != want.shape and _equal_by_guards(array.shape, want.shape):
+        array = op.map(want.shape, array.read)
+    elif array.shape != want.shape or array.origin is not op.origin or array.strides is not None:
         array = reshape(op, array, want.shape)
     array.name, array.strides = name, want.strides
     return array
+
+
+def _equal_by_guards(ours: tuple[Size, ...], eagers: tuple[Size, ...]) -> bool:
+    """Whether a result's shape is only spelt differently, as `n` and `2 * (n // 2)` are where n must be even."""
+    return list(map(hint, ours)) == list(map(hint, eagers))
 
 
 def _stored(name: str, geometry: Geometry, definition: Definition, origin: Origin) -> Array:

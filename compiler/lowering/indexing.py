@@ -8,7 +8,7 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size, product, unflatten
+from compiler.loops.index import Size, hint, product, unflatten
 from compiler.loops.program import Array
 from compiler.lowering.dtypes import position_dtype, scalar
 from compiler.lowering.op import Op, broadcast, replaced, wrap_dim
@@ -70,7 +70,7 @@ class AdvancedIndex:
 def _broadcast_shape(shapes: list[tuple[Size, ...]]) -> list[Size]:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return [next((size for size in sizes if size != 1), 1) for sizes in zip(*padded)]
+    return [max(sizes, key=lambda size: (hint(size) != 1, size != 1)) for sizes in zip(*padded)]
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")

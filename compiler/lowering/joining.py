@@ -21,7 +21,8 @@ def concatenate(op: Op, tensors: Sequence[Array], dim: int = 0) -> Array | None:
     pieces: list[tuple[Array, Size]] = []
     start: Size = 0
     for tensor in tensors:
-        if 0 not in tensor.shape:
+        # An empty vector joins tensors of any rank.
+        if 0 not in tensor.shape and len(tensor.shape) == len(op.shape):
             pieces.append((tensor, start))
             start = start + tensor.shape[dim]
     if not pieces:

@@ -40,8 +40,6 @@ def _compare(relation: Binary, op: Op, a: Argument, b: Argument) -> Array:
 
 def _connect(connective: Binary, op: Op, a: Argument, b: Argument) -> Array:
     """Logical ops have bool results, so this also tests their operands against zero."""
-    if op.dtype.is_floating_point:
-        raise Declined("eager has no bitwise ops on floats")
     return op.map(op.shape, lambda at: connective(broadcast(a, at, op.dtype), broadcast(b, at, op.dtype)))
 
 
@@ -60,8 +58,6 @@ for _name, _test in _FLOAT_TESTS.items():
 
 @lowers("logical_not", "bitwise_not")
 def invert(op: Op, x: Array) -> Array:
-    if op.dtype.is_floating_point:
-        raise Declined("eager has no bitwise ops on floats")
     return op.map(op.shape, lambda at: ~x[at].to(op.dtype))
 
 
@@ -78,8 +74,6 @@ def _shift_names(direction: str) -> list[str]:
 
 
 def _shifts_everything_out(count: Expr) -> Expr:
-    if count.dtype.is_floating_point:
-        raise Declined("eager does not shift floats")
     return (count < 0) | (count >= 8 * count.dtype.itemsize)
 
 

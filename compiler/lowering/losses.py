@@ -31,6 +31,7 @@ class _Labels:
     def __init__(self, op: Op, scores: Array, target: Array, weight: Array | None, ignored: Size) -> None:
         if target.dtype not in (torch.int64, torch.uint8) or (weight and weight.dtype != scores.dtype):
             raise Declined("eager does not take targets or weights of this dtype")
+        op.expect_floats(scores)
         self._op, self._target, self._weight, self._ignored = op, target, weight, ignored
         self.dim = min(1, len(scores.shape) - 1)
         self.classes = scores.shape[self.dim]
@@ -102,8 +103,7 @@ def nll_loss_backward(
 
 def _reduced_loss(op: Op, reduction: int, formula: Callable[..., Expr], x: Array, *others: Argument) -> Array:
     """`formula` of each element of `x` and the other arguments, and then the mean or the sum."""
-    if not op.dtype.is_floating_point:
-        raise Declined("eager has this loss for floats only")
+    op.expect_floats()
     _require_broadcast_to(x, others)
 
     def loss(at: Coords) -> Expr:

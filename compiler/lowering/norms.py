@@ -32,10 +32,19 @@ def _by_channel(op: Op, array: Array | None, absent: int = 1) -> Element:
     return lambda at: broadcast(absent if array is None else array, at[1:2], op.wide)
 
 
+def _expect_matching(op: Op, x: Array, *parameters: Array | None) -> None:
+    """Eager wants all parameters in the input's dtype, or all in float32 for a half-precision input."""
+    op.expect_floats(x)
+    dtypes = {parameter.dtype for parameter in parameters if parameter}
+    if not (dtypes <= {x.dtype} or dtypes == {op.wide}):
+        raise Declined("its parameters and its input differ in dtype")
+
+
 def _statistics(op: Op, rows: Rows, x: Element, eps: Number) -> tuple[Array, Array, Array]:
     """Each row's mean, the reciprocal of its standard deviation, and its sum of squared deviations."""
-    if not op.dtype.is_floating_point or rows.length == 0:
-        raise Declined("there are no floats to normalise")
+    op.expect_floats()
+    if rows.length == 0:
+        raise Declined("there is nothing to normalise")
     mean, squares = rows.moments(x)
     return mean, rows.map(lambda at: rsqrt(squares[at] / rows.count(op.wide) + scalar(eps, op.wide))), squares
 
@@ -61,6 +70,7 @@ def _trailing(op: Op, x: Array, normalized_shape: Sequence[Size]) -> tuple[Rows,
 def layer_norm(
     op: Op, x: Array, normalized_shape: Sequence[Size], weight: Array | None, bias: Array | None, eps: Number
 ) -> Results:
+    _expect_matching(op, x, weight, bias)
     rows, _ = _trailing(op, x, normalized_shape)
     mean, rstd, _squares = _statistics(op, rows, _wide(op, x), eps)
     unit = _standardized(_wide(op, x), mean.read, rstd.read)
@@ -144,6 +154,7 @@ class _Groups:
 def group_norm(
     op: Op, x: Array, weight: Array | None, bias: Array | None, n: Size, c: Size, area: Size, count: int, eps: Number
 ) -> Results:
+    _expect_matching(op, x, weight, bias)
     groups = _Groups(op, x, count)
     mean, rstd, _ = _statistics(op, groups.rows, groups.split(_wide(op, x)), eps)
     center = groups.planes.map(groups.of_channel(mean))
@@ -197,6 +208,7 @@ def _running_rstd(op: Op, channels: Rows, variance: Array | None, eps: Number) -
 def batch_norm_inference(
     op: Op, x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: Any, eps: Number
 ) -> Results:
+    _expect_matching(op, x, weight, bias, mean, variance)
     channels = _channels(op, x)
     rstd = _running_rstd(op, channels, variance, eps)
     scale = channels.map(lambda at: rstd[at] * _by_channel(op, weight)(at))
@@ -207,6 +219,7 @@ def batch_norm_inference(
 def _batch_norm_training(
     op: Op, x: Array, weight: Array | None, bias: Array | None, eps: Number
 ) -> tuple[Array, Array, Array, Array]:
+    _expect_matching(op, x, weight, bias)
     channels = _channels(op, x)
     mean, rstd, squares = _statistics(op, channels, _wide(op, x), eps)
     scale = channels.map(lambda at: rstd[at] * _by_channel(op, weight)(at))
@@ -239,6 +252,7 @@ def batch_norm(
     running = (running_mean, running_variance)
     if not training:
         return *batch_norm_inference(op, x, weight, bias, *running, momentum, eps), *running
+    _expect_matching(op, x, weight, bias, *running)
     result, mean, rstd, squares = _batch_norm_training(op, x, weight, bias, eps)
     channels, rate = _channels(op, x), scalar(momentum, op.wide)
 

@@ -7,7 +7,7 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Builder, Coords
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size
+from compiler.loops.index import Size, hint, minimum
 from compiler.loops.program import Array, Origin, Program
 from compiler.lowering.dtypes import Number, limits, scalar, widened
 from compiler.lowering.registry import Declined
@@ -44,6 +44,11 @@ class Op(Builder):
     def converted(self, array: Array, dtype: torch.dtype) -> Array:
         return array if array.dtype == dtype else self.map(array.shape, lambda at: array[at].to(dtype))
 
+    def expect_floats(self, *arrays: Array | None) -> None:
+        """Leave it to ATen, which mostly raises, unless the result and these arrays are floats."""
+        if not self.dtype.is_floating_point or any(array and not array.dtype.is_floating_point for array in arrays):
+            raise Declined(f"kernels have {self.origin.op} for floats only")
+
     def checked(self, number: Number, dtype: torch.dtype) -> Expr:
         """A number where eager raises if `dtype` cannot hold it."""
         lowest, highest = limits(dtype)
@@ -63,9 +68,14 @@ class Op(Builder):
 
 def broadcast(argument: Argument, at: Coords, dtype: torch.dtype) -> Expr:
     """The element of `argument` that broadcasting pairs with `at`."""
-    if isinstance(argument, Array):
-        return argument.read(at[len(at) - len(argument.shape) :]).to(dtype)
-    return scalar(argument, dtype)
+    if not isinstance(argument, Array):
+        return scalar(argument, dtype)
+    # A guard can hold a size such as `n // 2` at one without torch writing it as 1. Clamping serves either way.
+    coords = [
+        minimum(coord, size - 1) if type(size) is not int and hint(size) == 1 else coord
+        for coord, size in zip(at[len(at) - len(argument.shape) :], argument.shape, strict=True)
+    ]
+    return argument.read(coords).to(dtype)
 
 
 def replaced(items: Sequence[Size], dim: int, item: Size) -> Coords:

@@ -109,6 +109,8 @@ def is_in(op: Op, values: Argument, candidates: Argument, assume_unique: bool = 
     if isinstance(candidates, Array) and static(candidates.numel, "the number of candidates") > MOST_CANDIDATES:
         raise Declined(f"ATen searches more than {MOST_CANDIDATES} candidates faster")
     common = promoted(values, candidates)
+    if any(promoted(operand) == torch.bool for operand in (values, candidates)):
+        raise Declined("eager does not search among bools")
 
     def matches(at: Coords, which: Coords) -> Expr:
         return eq(ordered(broadcast(values, at, common)), ordered(broadcast(candidates, which, common)))

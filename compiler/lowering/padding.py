@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import torch
+
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
@@ -11,7 +13,7 @@ from compiler.loops.program import Array
 from compiler.lowering.dtypes import Number
 from compiler.lowering.op import Op
 from compiler.lowering.regions import summed_back
-from compiler.lowering.registry import lowers
+from compiler.lowering.registry import Declined, lowers
 from compiler.lowering.views import Placement, picked
 
 # Brings a position that may lie outside a dimension of some size back into it.
@@ -52,6 +54,8 @@ def _placement(fold: Fold, x: Array, amounts: Sequence[Size]) -> Placement:
 
 
 def _pad(fold: Fold, op: Op, x: Array, amounts: Sequence[Size]) -> Array:
+    if x.dtype == torch.bool:
+        raise Declined("eager pads bools only with a constant")
     return picked(op, x, _placement(fold, x, amounts))
 
 

@@ -17,6 +17,9 @@ from compiler.lowering.registry import lowers
 Value = Expr | Scalar
 Formula = TypeVar("Formula", bound=Callable[..., Expr])
 
+# The ops that are lowered by a formula. torch does not tag all of them as pointwise.
+POINTWISE: set[str] = set()
+
 
 def pointwise(*names: str, round_scalars: bool = False) -> Callable[[Formula], Formula]:
     """Lower ops by a formula. Its tensor and number arguments arrive as values of the result's arithmetic dtype."""
@@ -30,6 +33,7 @@ def pointwise(*names: str, round_scalars: bool = False) -> Callable[[Formula], F
             return elementwise(op, bound, *args, round_scalars=round_scalars)
 
         lowers(*names)(lowering)
+        POINTWISE.update(f"aten::{name}" for name in names)
         return formula
 
     return enter

@@ -95,6 +95,7 @@ def _max_pool_backward(rank: int, op: Op, grad: Array, x: Array, *rest: Any) -> 
 
 
 def _adaptive_max_pool(rank: int, op: Op, x: Array, size: Any) -> tuple[Array, Array]:
+    op.expect_floats(x)
     return _maxima(op, x, _adaptive_windows(op, rank, x.shape, op.shape))
 
 
@@ -103,6 +104,7 @@ def _adaptive_max_pool_backward(rank: int, op: Op, grad: Array, x: Array, indice
 
 
 def _max_unpool(rank: int, op: Op, x: Array, indices: Array, *settings: Any) -> Array:
+    op.expect_floats(x)
     plane = op.shape[-rank:]
     position = checked_positions(op, indices, product(plane))
     zeros = op.zeros(op.shape, op.dtype)
@@ -110,8 +112,7 @@ def _max_unpool(rank: int, op: Op, x: Array, indices: Array, *settings: Any) -> 
 
 
 def _averages(op: Op, x: Array, windows: Windows, with_padding: bool = False, divisor: int | None = None) -> Array:
-    if not x.dtype.is_floating_point:
-        raise Declined("eager rounds an average of integers in its own way")
+    op.expect_floats(x)
 
     def term(at: Coords, taps: Coords) -> Expr:
         coords, exists = windows.source(at, taps)
@@ -200,6 +201,7 @@ class _Columns:
 
 @lowers("im2col")
 def image_to_columns(op: Op, image: Array, *settings: Sequence[int]) -> Array:
+    op.expect_floats(image)
     columns = _Columns(op, image.shape, *settings)
 
     def element(at: Coords) -> Expr:
@@ -211,8 +213,7 @@ def image_to_columns(op: Op, image: Array, *settings: Sequence[int]) -> Array:
 
 @lowers("col2im")
 def columns_to_image(op: Op, matrix: Array, size: Any, *settings: Sequence[int]) -> Array:
-    if not op.dtype.is_floating_point:
-        raise Declined("kernels fold only floats")
+    op.expect_floats(matrix)
     columns = _Columns(op, op.shape, *settings)
 
     def update(at: Coords) -> tuple[Coords, Expr, Expr]:

@@ -141,5 +141,7 @@ def dot(op: Op, a: Array, b: Array) -> Array:
 
 @lowers("trace")
 def trace(op: Op, x: Array) -> Array:
+    if x.dtype == torch.bool:
+        raise Declined("eager has the trace of bools on some devices only")
     length = op.sizes.extent(minimum(*x.shape))
     return op.reduce("sum", (), [length], lambda _, at: accumulated(op, x, at * 2))

@@ -20,7 +20,7 @@ from compiler.loops.program import Array
 from compiler.lowering.dtypes import Number, scalar
 from compiler.lowering.op import Op
 from compiler.lowering.pointwise import at_least, at_most, floor
-from compiler.lowering.registry import Declined, lowers
+from compiler.lowering.registry import lowers
 
 # The slope of the cubic convolution kernel at 1, as in eager and OpenCV.
 CUBIC_SLOPE = -0.75
@@ -131,8 +131,8 @@ def _dimensions(sizes: Sequence[Size], resized: Sequence[Size], options: Sequenc
 
 
 def _upsample(interpolation: Interpolation, op: Op, x: Array, size: Any, *options: Any) -> Array:
-    if not x.dtype.is_floating_point and interpolation in (_linear, _cubic):
-        raise Declined("eager interpolates integers in fixed point")
+    if x.dtype != torch.uint8 or interpolation in (_linear, _cubic):  # eager blends bytes in fixed point
+        op.expect_floats(x)
     taps = [interpolation(op, dim) for dim in _dimensions(x.shape, op.shape, options)]
 
     def blended(at: Coords, chosen: Coords) -> Expr:

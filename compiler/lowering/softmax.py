@@ -8,13 +8,12 @@ from compiler.loops.expr import eq, where
 from compiler.loops.program import Array
 from compiler.lowering.op import Op
 from compiler.lowering.pointwise import exp, log
-from compiler.lowering.registry import Declined, lowers
+from compiler.lowering.registry import lowers
 from compiler.lowering.rows import Rows
 
 
 def _rows_and_maxima(op: Op, x: Array, dim: int) -> tuple[Rows, Array]:
-    if not x.dtype.is_floating_point:
-        raise Declined("eager takes the softmax of floats only")
+    op.expect_floats(x)
     rows = Rows(op, x.shape, [dim])
     return rows, rows.reduce("max", lambda at: x[at].to(op.wide))
 
@@ -50,11 +49,13 @@ def log_softmax(op: Op, x: Array, dim: int, half_to_float: bool = False) -> Arra
 
 @lowers("_softmax_backward_data")
 def softmax_backward(op: Op, grad: Array, result: Array, dim: int, input_dtype: torch.dtype) -> Array:
+    op.expect_floats(grad, result)
     along = Rows(op, grad.shape, [dim]).sum(lambda at: grad[at].to(op.wide) * result[at].to(op.wide))
     return op.map(grad.shape, lambda at: (result[at].to(op.wide) * (grad[at].to(op.wide) - along[at])).to(op.dtype))
 
 
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(op: Op, grad: Array, result: Array, dim: int, input_dtype: torch.dtype) -> Array:
+    op.expect_floats(grad, result)
     total = Rows(op, grad.shape, [dim]).sum(lambda at: grad[at].to(op.wide))
     return op.map(grad.shape, lambda at: (grad[at].to(op.wide) - exp(result[at].to(op.wide)) * total[at]).to(op.dtype))

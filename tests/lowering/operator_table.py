@@ -1,6 +1,8 @@
 """One operator of PyTorch's table `op_db`, compiled and compared with eager: values, strides, writes and gradients."""
 
+import contextlib
 import functools
+import itertools
 import random
 import warnings
 from dataclasses import dataclass, field
@@ -100,6 +102,43 @@ def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False):
             _note_report(outcome, compiler.report(fast), views)
     compiler.reset()
     return outcome
+
+
+def check_errors(name, most_samples=None):
+    """The table's invalid inputs, and its samples in dtypes that the operator refuses, must raise as in eager."""
+    entry, outcome, faults = next(entry for entry in table.op_db if entry.full_name == name), Outcome(), []
+    operator = entry.op
+
+    def apply(first, rest, named):
+        return operator(first, *rest, **named)
+
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(table, "wrapper_set_seed", _call):
+        for sample in _invalid_samples(entry, most_samples):
+            if (expected := _error_of(apply, sample)) is None:
+                continue
+            outcome.samples += 1
+            if type(raised := _error_of(compiler.compile(apply), sample)) is not type(expected):
+                faults.append(f"{raised!r:.80} in place of {expected!r:.120}")
+    compiler.reset()
+    outcome.fault = "; ".join(dict.fromkeys(faults))
+    return outcome
+
+
+def _invalid_samples(entry, most_samples):
+    if entry.error_inputs_func:
+        yield from (invalid.sample_input for invalid in entry.error_inputs("cpu"))
+    for dtype in (torch.bfloat16, torch.int64, torch.bool):
+        if dtype not in entry.supported_dtypes("cpu"):
+            with contextlib.suppress(Exception):  # the table cannot always make samples that it does not support
+                yield from itertools.islice(entry.sample_inputs("cpu", dtype), most_samples)
+
+
+def _error_of(function, sample):
+    try:
+        function(*arguments_of(sample))
+    except Exception as error:
+        return error
+    return None
 
 
 def _call(operator, *args, **kwargs):

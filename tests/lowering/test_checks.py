@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import compiler
 from compiler.loops.evaluate import evaluate
 from compiler.records.errors import CheckFailed
 from tests.lowering.graphs import assert_evaluates_as_eager, checks, library_calls, lowered
@@ -82,6 +83,26 @@ def test_probabilities_are_checked():
 def test_a_number_that_overflows_is_left_for_aten_to_reject():
     x = torch.ones(3, dtype=torch.float16)
     program = lowered(lambda x: x.masked_fill(x > 0, -1e9), x)
-    assert "does not fit in float16" in library_calls(program)[0].reason
+    assert "overflow" in library_calls(program)[0].reason
     with pytest.raises(RuntimeError, match="overflow"):
         evaluate(program, [x])
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (F.silu, torch.int64),
+        (F.glu, torch.int64),
+        (F.logsigmoid, torch.int64),
+        (torch.abs, torch.bool),
+        (lambda x: x.lerp(x, 1), torch.int32),
+        (lambda x: x.clamp(max=1000), torch.int8),
+        (lambda x: F.layer_norm(x, (4,), x.double()), torch.float32),
+    ],
+)
+def test_a_dtype_that_eager_rejects_is_left_for_aten_to_reject(function, dtype):
+    x = torch.ones(4, dtype=dtype)
+    with pytest.raises(RuntimeError) as in_eager:
+        function(x)
+    with pytest.raises(in_eager.type):
+        compiler.compile(function)(x)

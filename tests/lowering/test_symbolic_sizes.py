@@ -68,6 +68,14 @@ def test_a_position_may_change_its_sign():
     assert torch.equal(evaluate(program, [x, torch.randn(7)])[0], x.roll(-2))
 
 
+def test_a_size_that_a_guard_holds_at_one_broadcasts():
+    def function(x):
+        return x[::4] + x
+
+    program = lowered(function, torch.randn(3, 5), dynamic=True)
+    assert_evaluates_as_eager(program, function, torch.randn(4, 6))
+
+
 def test_a_size_is_bound_to_its_input_and_knows_its_least_value():
     program = lowered(lambda x: x + 1, torch.randn(3, 4), dynamic=True)
     found = {binding: (symbol.hint, symbol.low) for symbol, binding in program.bindings.items()}

@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from tests.lowering.operator_table import Outcome, check_operator, operators
+from tests.lowering.operator_table import Outcome, check_errors, check_operator, operators
 
 DTYPES = ("float32", "bfloat16", "float64", "int64", "bool")
 SAMPLES_OF_OTHER_DTYPES = 3
@@ -32,16 +32,17 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", default=[""], help="the operators whose names hold one of these")
     parser.add_argument("--part", default="1/1", help="K/N: every N-th operator, from the K-th")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--errors", action="store_true", help="instead, check that invalid inputs raise as in eager")
     parser.add_argument("--verbose", action="store_true", help="a line for every operator")
     return parser.parse_args()
 
 
-def outcomes(names, dtype, samples, arguments):
+def outcomes(names, check, *arguments):
     worker = None
     for name in names:
         worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         try:
-            yield name, worker.submit(check_operator, name, dtype, samples, arguments.seed, arguments.dynamic).result()
+            yield name, worker.submit(check, name, *arguments).result()
         except BrokenProcessPool:
             worker = None
             yield name, Outcome(samples=1, fault="the process crashed")
@@ -57,13 +58,28 @@ def describe(outcome):
     return f"library calls: {', '.join(sorted(outcome.library_calls))}" if outcome.library_calls else "ok"
 
 
+def chosen_names(dtype, arguments):
+    part, parts = map(int, arguments.part.split("/"))
+    return [name for name in operators(dtype) if any(word in name for word in arguments.only)][part - 1 :: parts]
+
+
+def sweep_errors(arguments):
+    names, samples, wrong = chosen_names(torch.float32, arguments), 0, 0
+    for name, outcome in outcomes(names, check_errors, arguments.samples or SAMPLES_OF_OTHER_DTYPES):
+        samples, wrong = samples + outcome.samples, wrong + bool(outcome.fault)
+        if outcome.fault:
+            print(f"{name}: {describe(outcome)}", flush=True)
+    print(f"{samples} invalid inputs, {wrong} operators wrong")
+    return not wrong
+
+
 def sweep(dtype_name, arguments):
     """Print what went wrong and a summary, and return whether the dtype met its marks."""
-    dtype, (part, parts) = getattr(torch, dtype_name), map(int, arguments.part.split("/"))
-    names = [name for name in operators(dtype) if any(word in name for word in arguments.only)][part - 1 :: parts]
+    dtype = getattr(torch, dtype_name)
+    names = chosen_names(dtype, arguments)
     samples = arguments.samples or (None if dtype == torch.float32 else SAMPLES_OF_OTHER_DTYPES)
     ran = []
-    for name, outcome in outcomes(names, dtype, samples, arguments):
+    for name, outcome in outcomes(names, check_operator, dtype, samples, arguments.seed, arguments.dynamic):
         if outcome.fault or outcome.split or arguments.verbose:
             print(f"{dtype_name} {name}: {describe(outcome)}", flush=True)
         if outcome.samples:
@@ -83,6 +99,8 @@ def sweep(dtype_name, arguments):
 
 def main():
     arguments = parse_arguments()
+    if arguments.errors:
+        sys.exit(not sweep_errors(arguments))
     passed = [sweep(dtype_name, arguments) for dtype_name in arguments.dtypes]
     sys.exit(not all(passed))
 

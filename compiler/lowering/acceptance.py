@@ -1,0 +1,54 @@
+"""Whether eager takes a pointwise op's arguments at all.
+
+Fake tensors let much through that real kernels reject: `silu` of integers, `abs` of bools, a negative threshold.
+In place of a copy of those rules, ATen is asked, on tensors of one element. What it rejects stays a library call,
+and so raises eager's own error.
+"""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from compiler.bridge.dispatcher import without_modes
+from compiler.loops.expr import Real
+from compiler.loops.index import Index, hint
+from compiler.loops.program import Array
+from compiler.lowering.pointwise import POINTWISE
+from compiler.lowering.registry import qualified_name
+
+
+class _Tensor(NamedTuple):
+    dtype: torch.dtype
+    has_dimensions: bool
+
+
+def eager_refusal(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Eager's complaint about a pointwise op's dtypes or numbers, if it has one."""
+    if torch.Tag.pointwise not in target.tags and qualified_name(target) not in POINTWISE:
+        return None
+    return _try(target, *map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+
+
+def _stand_in(argument: Any) -> Any:
+    if isinstance(argument, Array):
+        return _Tensor(argument.dtype, bool(argument.shape))
+    if isinstance(argument, Real):
+        return argument.hint
+    return hint(argument) if isinstance(argument, Index) else argument
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _try(target: Any, /, *args: Any, **kwargs: Any) -> str | None:
+    def real(argument: Any) -> Any:
+        if not isinstance(argument, _Tensor):
+            return argument
+        return torch.ones([1] * argument.has_dimensions, dtype=argument.dtype, device="cpu")
+
+    with without_modes(), warnings.catch_warnings(action="ignore"):
+        try:
+            target(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        except (RuntimeError, TypeError, ValueError) as error:
+            return f"eager rejects these arguments: {error}"
+    return None
