@@ -5,17 +5,18 @@ take (other dtypes, three dimensions, narrow groups) or would not speed up is le
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import fx
 
 from compiler.graph.geometry import same_numbers
-from compiler.graph.operators import named_arguments
-from compiler.lowering.epilogues import find_epilogue, is_plain_float32
+from compiler.graph.operators import is_view, named_arguments
+from compiler.lowering.bottlenecks import join_bottlenecks
+from compiler.lowering.epilogues import is_plain_float32
 from compiler.lowering.registry import qualified_name
-from compiler.lowering.routines import Attention, Convolution, FilterGradient, Matmul, Routine
+from compiler.lowering.routine_plan import ChannelSum, Order, Request, RoutinePlan, Use
+from compiler.lowering.routines import Attention, Convolution, Depthwise, FilterGradient, Matmul
 
 # Up to this many rows, reading the right operand in place beats packing it: by dot products where its columns are
 # contiguous, and by adding up its rows where those are.
@@ -34,57 +35,6 @@ FEWEST_WINOGRAD_CHANNELS = 16
 # network's classifier, a lone one does not repay the quarter of a second that its routine takes to build.
 CALLS_THAT_HIDE_A_THIN_PRODUCT = 8
 
-Order = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Use:
-    """A tensor argument, with what `Operand` calls its need, and the order of dimensions that it would best have."""
-
-    node: fx.Node
-    need: Literal["exact", "matrix", "rows", "any"]
-    order: Order | None = None  # None: eager's
-
-
-@dataclass(frozen=True)
-class Request:
-    routine: Routine
-    node: fx.Node
-    arguments: dict[str, Any]
-    order: Order | None = None  # of the result's dimensions, outermost first; None: eager's strides
-    absorbed: tuple[fx.Node, ...] = ()  # the nodes of its epilogue
-
-
-@dataclass(frozen=True)
-class ChannelSum:
-    """The gradient of a convolution's bias, which is an ordinary reduction."""
-
-    node: fx.Node
-
-
-@dataclass
-class RoutinePlan:
-    """What gives each node its value, or each of its values. A node inside an epilogue has None: it gets no value."""
-
-    nodes: dict[fx.Node, Request | list[Request | ChannelSum | None] | None] = field(default_factory=dict)
-    stored: Collection[str] = ()
-
-    @property
-    def functions(self) -> list[str]:
-        parts = (part for each in self.nodes.values() for part in (each if isinstance(each, list) else [each]))
-        return list(dict.fromkeys(part.routine.function for part in parts if isinstance(part, Request)))
-
-    def add_product(
-        self, routine: Routine, node: fx.Node, arguments: dict[str, Any], order: Order, channel_dim: int
-    ) -> None:
-        """Request a routine that takes an epilogue. The call is made where the epilogue's last node stands."""
-        epilogue = find_epilogue(node, self.nodes, self.stored, channel_dim)
-        arguments |= {name: Use(vector, "rows") for name, vector in epilogue.vectors.items()} | epilogue.settings
-        if epilogue.residual is not None:
-            arguments["residual"] = Use(epilogue.residual, "exact", order)
-        self.nodes |= dict.fromkeys([node, *epilogue.nodes])
-        self.nodes[epilogue.last] = Request(routine, node, arguments, order, tuple(epilogue.nodes))
-
 
 def choose_routines(graph: fx.Graph, stored: Collection[str] = ()) -> RoutinePlan:
     """No epilogue goes past a node that is named in `stored`."""
@@ -95,6 +45,8 @@ def choose_routines(graph: fx.Graph, stored: Collection[str] = ()) -> RoutinePla
         if choose is not None and all(is_plain_float32(each) and not _is_empty(each) for each in _tensors(node)):
             choose(plan, node, named_arguments(node.target, node.args, dict(node.kwargs)))
     _drop_lone_thin_product(plan)
+    join_bottlenecks(plan)
+    plan.count_spared_bytes()
     return plan
 
 
@@ -128,9 +80,17 @@ def _is_thin(left: torch.Tensor, right: torch.Tensor) -> bool:
 def _drop_lone_thin_product(plan: RoutinePlan) -> None:
     requests = [each for each in plan.nodes.values() if isinstance(each, Request)]
     thin = [request for request in requests if request.routine.function == "thin_matmul"]
-    if len(thin) == 1 and len(requests) > CALLS_THAT_HIDE_A_THIN_PRODUCT:
+    if len(thin) == 1 and len(requests) > CALLS_THAT_HIDE_A_THIN_PRODUCT and not _is_frozen(thin[0].arguments["right"]):
         for node in (thin[0].node, *thin[0].absorbed):
             del plan.nodes[node]
+
+
+def _is_frozen(weight: Use) -> bool:
+    """Whoever freezes a model has chosen speed over a quick compile."""
+    node = weight.node
+    while is_view(node.target):
+        node = node.all_input_nodes[0]
+    return node.op == "get_attr"
 
 
 def _convolution(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
@@ -144,7 +104,7 @@ def _convolution(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> Non
         arguments |= {"transposed": True, "size": list(value.shape[2:])}
     if given["bias"] is not None:
         arguments["bias"] = Use(given["bias"], "rows")
-    plan.add_product(Convolution(function, node.target), node, arguments, _channels_last(value.dim()), channel_dim=1)
+    plan.add_product(_convolver(function, node), node, arguments, _channels_last(value.dim()), channel_dim=1)
 
 
 def _convolution_backward(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
@@ -166,7 +126,7 @@ def _convolution_backward(plan: RoutinePlan, node: fx.Node, given: dict[str, Any
     of_filters = window | {"image": Use(wide, "any", order), "gradient": Use(narrow, "exact", order)}
     of_filters["size"] = list(filters.meta["val"].shape)
     parts: list[Request | ChannelSum] = [
-        Request(Convolution(function, node.target), node, of_input, order),
+        Request(_convolver(function, node), node, of_input, order),
         Request(FilterGradient("filter_gradient", node.target), node, of_filters, tuple(range(len(shape)))),
         ChannelSum(gradient),
     ]
@@ -193,6 +153,10 @@ def _convolution_function(filters: torch.Tensor, window: dict[str, Any], transpo
     if transposed and any(stride > 1 and dilation > 1 for stride, dilation in steps):
         return None
     return "convolution"
+
+
+def _convolver(function: str, node: fx.Node) -> Convolution:
+    return (Convolution if function == "convolution" else Depthwise)(function, node.target)
 
 
 def depthwise_function(filters: torch.Tensor, groups: int) -> str | None:

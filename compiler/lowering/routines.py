@@ -5,7 +5,7 @@ Called from Python, it computes the same on ATen: that is its specification, and
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
 class Routine:
     function: str  # `ce_<function>`, defined by the header of that name
     replaces: Any  # the ATen op, which is what reports call it
+    spared_bytes: tuple[int, ...] = ()  # for each node that a call absorbs, the size of the value before it
 
     def __str__(self) -> str:
         return str(self.replaces)
@@ -64,6 +65,26 @@ class Convolution(Routine):
             extra[dim] = wanted - ((image.shape[2 + dim] - 1) * stride[dim] + window - 2 * padding[dim])
         sums = aten.convolution(image, filters, None, stride, padding, dilation, transposed, extra, groups)
         return _finish(sums, 1, **epilogue)
+
+
+class Depthwise(Convolution):
+    """With `before_filters` or `after_filters`, also that 1x1 convolution, whose epilogue has the same prefix."""
+
+    def __call__(self, image: Tensor, filters: Tensor, **arguments: Any) -> Tensor:  # type: ignore[override]
+        before, own, after = stages_of(arguments)
+        if before:
+            image = _finish(F.conv2d(image, before.pop("filters")), 1, **before)
+        image = super().__call__(image, filters, **own)
+        return _finish(F.conv2d(image, after.pop("filters")), 1, **after) if after else image
+
+
+def stages_of(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    """The arguments of a `Depthwise` for the convolution before it, for its own, and for the one after it."""
+    stages: dict[str, dict[str, Any]] = {"before": {}, "": {}, "after": {}}
+    for name, value in arguments.items():
+        stage, _, own_name = name.rpartition("_")
+        stages[stage][own_name] = value
+    return tuple(stages.values())
 
 
 class FilterGradient(Routine):

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from compiler.lowering import bottlenecks
+
 aten = torch.ops.aten
 CHANNELS = [1, 3, 8, 16, 17, 24, 70, 130]
 
@@ -84,6 +86,38 @@ def test_depthwise(rng, checked):
         torch.randn(channels),
     )
     assert result.routines in (["depthwise"], ["wide_depthwise"])
+
+
+def test_depthwise_between_pointwise_is_one_call(rng, checked, monkeypatch):
+    monkeypatch.setattr(bottlenecks, "FEWEST_FLOATS_IN_AN_IMAGE", 0)
+    size, taps, stride, padding, dilation = random_window(rng, 2)
+    size[0] += rng.choice([0, 30])
+    outer, inner, last = rng.choice(CHANNELS[:-1]), rng.choice(CHANNELS[1:]), rng.choice(CHANNELS[:-1])
+    before, after = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    activation = rng.choice([F.relu6, F.silu])
+
+    def block(x, expand, bias, filters, project, skip):
+        x = activation(F.conv2d(x, expand, bias)) if before else x
+        x = activation(F.conv2d(x, filters, bias, stride, padding, dilation, inner))
+        return F.conv2d(x, project) + skip if after else x
+
+    image = laid_out(rng, torch.randn(rng.choice([1, 3]), outer if before else inner, *size))
+    weights = filters_of(rng, inner, outer, 1, 1), torch.randn(inner), filters_of(rng, inner, 1, *taps)
+    inputs = image, *weights, filters_of(rng, last, inner, 1, 1)
+    result = checked(block, *inputs, torch.randn_like(block(*inputs, 0)))
+    assert result.routines in (["depthwise"], ["wide_depthwise"])
+
+
+def test_image_inside_a_bottleneck_that_is_also_returned_is_stored(checked):
+    def block(x, expand, filters, project):
+        wide = F.conv2d(x, expand)
+        return wide, F.conv2d(F.conv2d(wide, filters, padding=1, groups=96), project)
+
+    weights = torch.randn(96, 8, 1, 1) / 4, torch.randn(96, 1, 3, 3) / 4, torch.randn(8, 96, 1, 1) / 16
+    result = checked(block, torch.randn(1, 8, 32, 32), *weights)
+    assert result.routines == ["convolution", "depthwise"]
+    (joined,) = (row for row in result.history.rows("fusions") if row["rule"] == "epilogue")
+    assert joined["bytes_saved"] == 2 * 96 * 32 * 32 * 4
 
 
 def test_gradients(rng, checked):

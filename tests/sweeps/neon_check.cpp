@@ -70,6 +70,11 @@ void check_convolution(const char* name, int (*routine)(const ce::ConvolutionArg
   report(name, worst, 2e-5);
 }
 
+int depthwise_alone(const ce::ConvolutionArguments* of) {
+  const ce::DepthwiseArguments alone{*of};
+  return ce_depthwise(&alone);
+}
+
 }  // namespace
 
 #define CHECK_ULP(name, exact) \
@@ -85,6 +90,6 @@ int main() {
   check_matmul("thin_matmul", ce_thin_matmul, 5, 150, 61);
   check_convolution("convolution", ce_convolution, 2, 13);
   check_convolution("winograd", ce_convolution, 2, 19);
-  check_convolution("depthwise", ce_depthwise, 19, 1);
+  check_convolution("depthwise", depthwise_alone, 19, 1);
   return failures;
 }

@@ -9,7 +9,16 @@ from compiler.codegen.routines.prepack import Prepacker
 from compiler.loops.expr import Real
 from compiler.loops.index import Size
 from compiler.loops.program import Operand
-from compiler.lowering.routines import ACTIVATIONS, Attention, Convolution, FilterGradient, Matmul, Routine
+from compiler.lowering.routines import (
+    ACTIVATIONS,
+    Attention,
+    Convolution,
+    Depthwise,
+    FilterGradient,
+    Matmul,
+    Routine,
+    stages_of,
+)
 from compiler.schedule.kernel import Call, Region, Schedule, Step
 from compiler.toolchain.isa import Isa
 
@@ -49,6 +58,20 @@ def _convolution(given: dict[str, Any], output: Region) -> list[Word]:
         *(_strided(panels, 4) if panels else _images(given["filters"])),
     ]
     return [*words, int(given.get("transposed", False)), int(panels is not None), *_epilogue(given)]
+
+
+def _depthwise(given: dict[str, Any], output: Region) -> list[Word]:
+    before, own, after = stages_of(given)
+    words = _convolution(own, output)
+    for stage, outer in ((before, own["image"]), (after, output)):
+        filters = stage.get("filters")
+        words += [
+            _pointer(filters),
+            *(filters.strides[1::-1] if filters else (0, 0)),
+            outer.shape[1],
+            *_epilogue(stage),
+        ]
+    return words
 
 
 def _filter_gradient(given: dict[str, Any], filters: Region) -> list[Word]:
@@ -120,6 +143,7 @@ def _broadcast(mask: Region | None) -> list[Word]:
 _WORDS: dict[type, Callable[..., list[Word]]] = {
     Matmul: _matmul,
     Convolution: _convolution,
+    Depthwise: _depthwise,
     FilterGradient: _filter_gradient,
     Attention: _attention,
 }

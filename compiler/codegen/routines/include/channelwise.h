@@ -10,39 +10,35 @@ class Channelwise {
   static constexpr long longest_piece = 256;  // a longer row, as in sound, is shared among threads
   using Run = void (Channelwise::*)(long image, long row, long column, Range rows) const;
 
-  // `sliding` is the `slide` for this width and stride of filter, or null.
-  CE_OUT_OF_LINE Status convolve(ConvolutionArguments of, Run sliding) {
-    const long channels = of.groups, tap_floats = round_up(channels, lanes), taps = of.taps();
-    if (of.pixels() == 0) return done;
-    const Scratch shared((taps + 2) * tap_floats, Scratch::shared_slot);
-    float* const filters = shared.data();
-    if (!filters) return out_of_memory;
+  CE_INLINE static long floats(const ConvolutionArguments& of) { return (of.taps() + 2) * round_up(of.groups, 16); }
+
+  CE_INLINE Channelwise(const ConvolutionArguments& given, Run slide, float* memory)
+      : of(given), filters(memory), tap_floats(round_up(of.groups, 16)) {
     if (of.transposed) {  // it is a plain convolution with the taps in reverse
       of.down.padding = of.down.window() - 1 - of.down.padding;
       of.across.padding = of.across.window() - 1 - of.across.padding;
     }
+    const Axis& across = of.across;
     const long tap_step = of.transposed ? -tap_floats : tap_floats;
-    float* const first_tap = filters + (of.transposed ? (taps - 1) * tap_floats : 0);
+    float* const first_tap = memory + (of.transposed ? (of.taps() - 1) * tap_floats : 0);
     for (long y = 0; y < of.down.taps; ++y) {
       const Matrix row{of.filters.at(0, 0, y, 0), of.filters.column_stride, of.filters.batch_stride};
-      pack(first_tap + y * of.across.taps * tap_step, tap_step, row, of.across.taps, channels);
+      pack(first_tap + y * across.taps * tap_step, tap_step, row, across.taps, of.groups);
     }
-    const Axis& across = of.across;
     const long border = max(across.padding, across.span() - across.padding - across.inputs);
-    if (across.dilation > 1 || border > across.taps / 2 || across.outputs < run) sliding = nullptr;
+    sliding = across.dilation == 1 && border <= across.taps / 2 && across.outputs >= run ? slide : nullptr;
+    epilogue = of.epilogue.prepare(of.output.data, of.groups, of.output.row_stride, memory + of.taps() * tap_floats);
+  }
 
-    const Epilogue epilogue =
-        of.epilogue.prepare(of.output.data, channels, of.output.row_stride, filters + taps * tap_floats);
-    const Channelwise self{of, epilogue, filters, tap_floats, sliding};
-    parallel(4.0 * of.pixels() * channels * taps > work_worth_threads, [&](int thread, int threads) {
-      const long pieces = ceil_div(across.outputs, longest_piece);
+  CE_INLINE void run_alone(bool worthwhile) const {
+    parallel(worthwhile, [&](int thread, int threads) {
+      const long pieces = ceil_div(of.across.outputs, longest_piece);
       const Range tasks = share(of.images * of.down.outputs * pieces, thread, threads);
       for (long task = tasks.begin; task < tasks.end; ++task) {
-        const long row = task / pieces;
-        self.row(row / of.down.outputs, row % of.down.outputs, share(across.outputs, task % pieces, pieces));
+        const long index = task / pieces;
+        row(index / of.down.outputs, index % of.down.outputs, share(of.across.outputs, task % pieces, pieces));
       }
     });
-    return done;
   }
 
   // A run of pixels, for which each input is loaded once for all the taps that it meets.
@@ -81,13 +77,6 @@ class Channelwise {
     }
   }
 
-  const ConvolutionArguments& of;
-  const Epilogue& epilogue;
-  const float* filters;  // [tap][channel]
-  long tap_floats;
-  Run sliding;
-
- private:
   __attribute__((noinline)) void row(long image, long row, Range columns) const {
     const Axis& across = of.across;
     const Range rows = real_taps(of.down, row);
@@ -110,6 +99,14 @@ class Channelwise {
     }
     epilogue.activate(of.output.at(image, 0, row, columns.begin), columns.size(), of.output.column_stride, of.groups);
   }
+
+  ConvolutionArguments of;
+
+ private:
+  const float* filters;  // [tap][channel]
+  long tap_floats;
+  Run sliding;
+  Epilogue epilogue;
 
   // The taps of an output that do not fall on padding.
   CE_OUT_OF_LINE Range real_taps(const Axis& axis, long output) {

@@ -26,13 +26,17 @@ class Lookahead {
     else if (block.row_stride == 1) runs = columns, length = rows, stride = block.column_stride;
     if (length == stride) length *= runs, runs = 1;
   }
-  CE_INLINE void spread_over(long steps) { floats_a_step = min(ceil_div(runs * ceil_div(length, 16), steps), 96) * 16; }
+  CE_INLINE void spread_over(long steps) {
+    floats_a_step = min(ceil_div(runs * ceil_div(length, 16), max(1, steps)), most_lines_a_step) * 16;
+  }
 
   CE_INLINE void step() {
     if (runs > 0) fetch();
   }
 
  private:
+  static constexpr long most_lines_a_step = 96;  // more would stall the loop that they are meant to overlap
+
   __attribute__((noinline)) void fetch() {
     for (long budget = floats_a_step; budget > 0 && runs > 0;) {
       const float *line = run + position, *const end = run + min(length, position + budget);
