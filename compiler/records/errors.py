@@ -35,3 +35,7 @@ class CheckFailed(CompilerError):
 
 class CompilerWarning(UserWarning):
     """Code ran with eager's result, but not in the way that was asked for."""
+
+
+class RaisedAfterGraph(CompilerError):
+    """A hook of the user's raised `__cause__` once a graph had run. That is the error to raise, with no replay."""
