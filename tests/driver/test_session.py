@@ -52,6 +52,24 @@ def test_with_no_arguments_it_uses_captured_inputs_or_made_up_ones():
     assert compiler.session(fast).check()["made_up"] and compiler.session(fast).bench()["speedup"] > 0
 
 
+def test_frozen_code_is_measured_as_it_is():
+    fast, x = compiler.compile(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), freeze=True), torch.randn(4, 8)
+    with torch.no_grad():
+        fast(x)
+        compiler.session(fast).bench(x)
+    assert compiler.session(fast).check()["agrees"]
+    assert len(compiler.report(fast).table("graphs")) == 1 and compiler.report(fast).table("kernels")[0]["seconds"] > 0
+
+
+def test_an_optimizer_step_is_measured_without_moving_the_weights():
+    weight = nn.Parameter(torch.ones(8))
+    fast = compiler.compile(lambda step: weight.sub_(step))
+    with torch.no_grad():
+        fast(torch.ones(8))
+        compiler.session(fast).bench(torch.ones(8))
+    assert compiler.session(fast).check()["agrees"] and not weight.any()
+
+
 def test_check_names_the_first_op_that_differs_and_who_is_nearer(monkeypatch):
     from compiler.codegen.cpp import operations
 

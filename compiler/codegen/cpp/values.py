@@ -80,7 +80,8 @@ class Values:
         elif axis is None or axis not in axes_of(store.offset):
             line = f"put({pointer} + {self.index(store.offset)}, {self.value(value)});"
         elif stride_along(store.offset, axis) == 2:
-            line = f"store_alternate({pointer} + {self.index(store.offset)}, {self.vector(value)}, {self._live(store.mask)});"
+            start = f"{pointer} + {self.index(store.offset)}"
+            line = f"store_alternate({start}, {self.vector(value)}, {self._live(store.mask)});"
         elif stride_along(store.offset, axis) != 1:
             each = self._named(self.vector(value))
             target = f"{pointer} + {self.index(store.offset, lane=True)}"

@@ -119,7 +119,7 @@ class Session:
         if args or kwargs:
             calls = calls_for(self._compiled, args, kwargs)
         else:
-            calls = self._recording.counts or dict.fromkeys(made_up_calls(self._compiled), 1)
+            calls = self._recording.counts or made_up_calls(self._compiled)
         if not calls:
             raise CompilerError(f"{self._history.model} has no compiled graph to run: call it first, or pass arguments")
         return calls

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from compiler.bridge.expressions import example_value
 from compiler.bridge.tracing_modes import Modes, current_modes, switch_modes
 from compiler.driver.compiled import Compiled
 from compiler.driver.segments import Entry
+from compiler.graph.footprint import footprint
+from compiler.guards.writer import Miss
+from compiler.records.errors import CompilerError
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +53,16 @@ def forked_random_state(values: Sequence[Any]) -> Any:
 
 
 def clones(values: Sequence[Any]) -> list[Any]:
-    """Copies with the same strides, which share memory with each other just as the originals do."""
+    """Copies with the same strides, which share memory with each other just as the originals do.
+
+    A Parameter stays itself, as frozen code knows its weights by identity. `Recording` passes on only those that a
+    run leaves alone.
+    """
     storages: dict[int, torch.UntypedStorage] = {}
 
     def clone(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, torch.nn.Parameter):
+            return tensor
         if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
             return tensor.detach().clone()
         key = storage_key(tensor)
@@ -77,8 +86,22 @@ class Recording:
 
     def see(self, entry: Entry, inputs: Sequence[Any]) -> None:
         if entry not in self._first:
-            self._first[entry] = GraphCall(entry, clones(inputs), current_modes())
+            self._first[entry] = GraphCall(entry, clones(_safe_to_keep(entry, inputs)), current_modes())
         self.counts[self._first[entry]] = self.counts.get(self._first[entry], 0) + 1
+
+
+def _safe_to_keep(entry: Entry, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with a plain tensor in the place of each Parameter that a run would write or differentiate."""
+    assert entry.captured is not None
+    fakes = [node.meta["val"] for node in entry.captured.graph.find_nodes(op="placeholder")]
+    changed = footprint(entry.captured, fakes).changed
+    return [
+        value.detach().requires_grad_(value.requires_grad)
+        if isinstance(value, torch.nn.Parameter)
+        and (at in changed or (value.requires_grad and torch.is_grad_enabled()))
+        else value
+        for at, value in enumerate(inputs)
+    ]
 
 
 @contextmanager
@@ -158,16 +181,33 @@ def _state_of(target: Any) -> list[torch.Tensor]:
     return [*target.parameters(), *target.buffers()] if isinstance(target, torch.nn.Module) else []
 
 
-def made_up_calls(compiled: Compiled) -> list[GraphCall]:
+def made_up_calls(compiled: Compiled) -> dict[GraphCall, int]:
     """A call of the latest graph at each place, on made-up values of the traced shapes."""
-    latest = (place.entries[-1] for place in compiled.segments.places if place.entries)
-    generator = torch.Generator().manual_seed(0)
-    calls = []
+    latest = [place.entries[-1] for place in compiled.segments.places if place.entries]
+    generator, calls = torch.Generator().manual_seed(0), {}
     for entry in latest:
         if entry.captured is not None and entry.modes is not None:
             described = (node.meta["val"] for node in entry.captured.graph.find_nodes(op="placeholder"))
-            calls.append(GraphCall(entry, [_made_up(each, generator) for each in described], entry.modes, made_up=True))
+            call = GraphCall(entry, [_made_up(each, generator) for each in described], entry.modes)
+            calls[replace(_with_real_weights(call, compiled, generator) or call, made_up=True)] = 1
     return calls
+
+
+def _with_real_weights(call: GraphCall, compiled: Compiled, generator: torch.Generator) -> GraphCall | None:
+    """Where the whole call is one graph whose guards still pass, only its arguments have to be made up."""
+    entry = call.entry
+    if entry.signature is None or entry not in compiled.start.entries:
+        return None
+    try:
+        args, kwargs = entry.signature.example(
+            lambda *args, **kwargs: _made_up(torch.empty_strided(*args, **kwargs), generator)
+        )
+    except CompilerError:
+        return None
+    with call.replaying():
+        if entry.guard_function()(compiled.target, args, kwargs) is Miss:
+            return None
+        return next(iter(calls_for(compiled, args, kwargs)))
 
 
 def _made_up(described: Any, generator: torch.Generator) -> Any:
