@@ -91,3 +91,12 @@ screenshots: $(READY)  ## Write docs/images from real cells in JupyterLab; ARGS 
 
 explorer-bench: $(READY)  ## Time the explorer on a graph of 3,000 nodes, and weigh a saved cell. Needs chromium
 	$(BIN)/python -m benchmarks.explorer_speed
+
+.PHONY: export-check ranks-check
+
+export-check: $(READY)  ## Export every inference workload, and run it in a new process with an empty PATH
+	$(BIN)/python -m tests.sweeps.export_workloads
+	$(BIN)/python -m tests.sweeps.export_workloads --dynamic
+
+ranks-check: $(READY)  ## Train the GPT-2 workload on two ranks under DDP and FSDP, beside eager
+	FULL_SIZE=1 $(BIN)/python -m pytest tests/distributed
