@@ -10,7 +10,8 @@ from pathlib import Path
 import nbclient
 import nbformat
 
-PAYLOADS = ("application/vnd.compile-explorer.v1+json", "application/vnd.jupyter.widget-view+json")
+PAYLOAD = "application/vnd.compile-explorer.v1+json"
+INVITATION = "<p><em>Run the cell to open the explorer here.</em></p>"
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 
 
@@ -23,8 +24,9 @@ def execute(path: Path) -> None:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
             for output in cell.outputs:
-                for mime_type in PAYLOADS:
-                    output.get("data", {}).pop(mime_type, None)
+                if PAYLOAD in output.get("data", {}):
+                    output.data = {"text/plain": output.data["text/plain"], "text/html": INVITATION}
+                    output.metadata = {}
     notebook.metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}}
     nbformat.write(notebook, path)
 

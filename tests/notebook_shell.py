@@ -1,5 +1,6 @@
 """An IPython shell in this process, with the magic loaded, for tests that type cells as a user would."""
 
+import atexit
 import sys
 from contextlib import contextmanager
 from textwrap import dedent
@@ -37,6 +38,7 @@ def open_notebook():
     main = sys.modules["__main__"]
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
     shell = InteractiveShell.instance(config=config)
+    atexit.unregister(shell.atexit_operations)  # It collects garbage, which for many shells takes minutes.
     try:
         notebook = Notebook(shell)
         notebook.run("%load_ext explorer")

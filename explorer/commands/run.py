@@ -12,6 +12,7 @@ from typing import Any
 
 import compiler
 import explorer
+from compiler.driver.behind_dynamo import backend_report
 from compiler.records.errors import CompilerError
 from compiler.records.history import History
 from compiler.records.report import Report, merge_reports
@@ -51,7 +52,8 @@ def run(script: Path, arguments: list[str], output: Path | None) -> int:
         status = _execute(script, arguments)
     if os.getpid() != process:  # a child that the script forked
         return status
-    report.histories = [history for history in native if _was_called(history)] + stock.histories
+    behind_dynamo = backend_report().histories
+    report.histories = [history for history in (*native, *behind_dynamo) if _was_called(history)] + stock.histories
 
     try:
         _deliver(report, output)

@@ -140,7 +140,7 @@ class Observer:
         recording = now.recording or self._recording_of(code)
         name = function_name(code.co_name) if is_users(code.co_filename) else recording.history.model
         place = Location(code.co_filename, code.co_firstlineno, name) if is_users(code.co_filename) else None
-        segment = recording.open_segment(call, name, place)
+        segment = recording.open_segment(code, name, place or call.site)
         recompiles = []
         with recording.filling("recompiles"):
             recompiles = list(recompile_rows(segment, self._entries(given, recording), given["locals"]))

@@ -10,6 +10,9 @@ import torch
 
 from compiler.records.location import Location
 
+# What the instruction at a break left on the stack.
+CARRIED_VALUE = "<value from the break>"
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _EXPLORER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PRINTED_FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
@@ -51,6 +54,7 @@ def plain_source(text: str) -> str:
     """`L['self']._modules['fc']._parameters['bias']` becomes `self.fc.bias`."""
     text = re.sub(r"\bG\['__import_(\w+)'\]", lambda found: found[1].replace("_dot_", "."), text)
     text = re.sub(r"\bG\['__builtins_dict___\d+'\]\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\bL\['___stack\d+'\]", CARRIED_VALUE, text)
     text = re.sub(r"\b[LG]\['([^']+)'\]", r"\1", text)
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
 

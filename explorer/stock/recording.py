@@ -1,7 +1,7 @@
 """The history of one callable under stock `torch.compile`, and the bookkeeping that numbers its rows.
 
-A *compilation* is a call during which Dynamo compiled something. Each frame that it compiled, the function
-itself or the rest of it after a break, is one *segment* of that compilation.
+A *segment* is a piece of code that Dynamo compiles on its own: a function, or the rest of one after a break. Each
+cache entry that it makes for one is a *compilation*, as for the native engine.
 """
 
 import time
@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from explorer.stock.breaks import first_line
 from explorer.stock.guards import place_of
 from explorer.stock.kernels import BuiltKernel
 from explorer.stock.misses import misses_of
-from explorer.stock.places import plain_source
+from explorer.stock.places import CARRIED_VALUE, plain_source
 
 RECENT_CALLS = 1000
 SIGNATURE_ARGUMENTS = 8
@@ -35,7 +36,6 @@ class Call:
     signature: str
     started: float = field(default_factory=time.perf_counter)
     compilation: int | None = None
-    segments: int = 0
     hit: bool = False
     missed: bool = False
 
@@ -45,6 +45,7 @@ class Segment:
     """One frame that Dynamo compiled, or is compiling."""
 
     recording: "Recording"
+    code: CodeType
     function: str
     compilation: int
     number: int
@@ -62,6 +63,7 @@ class Recording:
         self.history = history
         self.kernels: list[BuiltKernel] = []
         self.totals = history.add("models", calls=0, compilations=0, compile_seconds=0.0)
+        self._segment_numbers: dict[CodeType, int] = {}
         self._breaks: dict[tuple[Any, ...], Row] = {}
         self._uncompiled: dict[tuple[str, str], Row] = {}
         self._notes: set[tuple[str, str]] = set()
@@ -84,15 +86,16 @@ class Recording:
             cause = f"{type(error).__name__}: {first_line(error)}"
             self.note(table, f"Some rows could not be read from torch {torch.__version__} ({cause}).")
 
-    def open_segment(self, call: Call, function: str, place: Location | None) -> Segment:
-        compilation = self.totals["compilations"] if call.compilation is None else call.compilation
-        return Segment(self, function, compilation, call.segments, place or call.site)
+    def open_segment(self, code: CodeType, function: str, place: Location | None) -> Segment:
+        number = self._segment_numbers.get(code, len(self._segment_numbers))
+        return Segment(self, code, function, self.totals["compilations"], number, place)
 
     def count(self, call: Call, segment: Segment) -> None:
         """Dynamo made a cache entry of the segment."""
         self.totals["compilations"] = segment.compilation + 1
-        call.compilation = segment.compilation
-        call.segments += 1
+        self._segment_numbers[segment.code] = segment.number
+        if call.compilation is None:
+            call.compilation = segment.compilation
 
     def end_call(self, call: Call) -> None:
         seconds = time.perf_counter() - call.started
@@ -130,6 +133,7 @@ def recompile_rows(
     segment: Segment, entries: Iterable[tuple[int, Segment | None, Any]], frame_locals: Mapping[str, Any]
 ) -> Iterator[Row]:
     """Each entry is its compilation's number, its segment if that was observed, and its guard manager."""
+    carried = f"<value at line {segment.place.line}>" if segment.place else CARRIED_VALUE
     for number, earlier, manager in entries:
         for position, miss in enumerate(misses_of(manager, frame_locals)):
             place = place_of(miss.source, earlier.guard_places) if earlier else None
@@ -137,12 +141,12 @@ def recompile_rows(
                 "function": segment.function,
                 "compilation": segment.compilation,
                 "entry": number,
-                "guard": miss.guard,
+                "guard": miss.guard.replace(CARRIED_VALUE, carried),
                 "expected": miss.expected,
                 "actual": miss.actual,
                 "first": position == 0,
-                "hint": miss.hint,
-                "source": "torch" if miss.source == "L" else plain_source(miss.source),
+                "hint": None if CARRIED_VALUE in miss.guard else miss.hint,
+                "source": "torch" if miss.source == "L" else plain_source(miss.source).replace(CARRIED_VALUE, carried),
                 "kind": miss.kind,
                 **location_cells(place or segment.place),
             }

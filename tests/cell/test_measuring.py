@@ -68,5 +68,5 @@ def test_a_model_in_an_imported_closure_is_cloned_too(notebook):
 def test_replays_reuse_what_stock_compiled(notebook):
     notebook.run("def noisy(t):\n    y = t + 1\n    print()\n    return y * 2")
     report = notebook.compile("for _ in range(3):\n    noisy(x)\nz = x * b", "--engine both --backend eager")
-    assert [(row["calls"], row["compilations"]) for row in report.table("models")] == [(3, 1)] * 2 + [(1, 1)] * 2
+    assert [(row["calls"], row["compilations"]) for row in report.table("models")] == [(3, 2)] * 2 + [(1, 1)] * 2
     assert not report.table("notes")

@@ -1,0 +1,130 @@
+"""The JupyterLab extension, in a real JupyterLab. The cells run once, and the tests then take turns on the page."""
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import PATIENCE_MS
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=PATIENCE_MS / 6)
+
+SETUP = "%load_ext explorer\nimport torch"
+DEFINITION = """
+def step(x):
+    y = (x * 2).relu()
+    print("<img src=x onerror=alert(1)>", end="")
+    return y.softmax(-1)
+"""
+COMPILED = """
+%%compile --static --bench
+for batch in (64, 65, 66):
+    step(torch.ones(batch, 512))
+"""
+
+
+@pytest.fixture(scope="module")
+def notebook(lab):
+    lab.write("extension.ipynb", SETUP, DEFINITION, COMPILED)
+    with lab.open("extension.ipynb") as notebook:
+        for index in range(3):
+            notebook.run(index)
+        notebook.cell(2).locator(".cx-body > *").first.wait_for()
+        notebook.save()
+        yield notebook
+        assert notebook.errors == [] and notebook.foreign_requests == []
+
+
+def reason_beside(notebook, code):
+    """Hover the mark that is level with a line of the definition, and return the tooltip."""
+    cell = notebook.cell(1)
+    cell.scroll_into_view_if_needed()
+    mark, line = cell.locator(".cex-mark").first, cell.locator(".cm-line", has_text=code)
+    mark.wait_for()
+    gutter, row = mark.bounding_box(), line.bounding_box()
+    notebook.page.mouse.move(gutter["x"] + gutter["width"] / 2, row["y"] + row["height"] / 2)
+    return notebook.page.get_by_role("tooltip")
+
+
+def open_panel(notebook):
+    notebook.page.locator(".jp-SideBar .lm-TabBar-tab[data-id=compile-explorer-history]").click()
+    return notebook.page.locator("#compile-explorer-history")
+
+
+def test_gutter_marks_give_their_reasons_on_hover(notebook):
+    expect(reason_beside(notebook, "print(")).to_contain_text("Graph break")
+    expect(reason_beside(notebook, "x * 2")).to_contain_text("Recompile")
+    assert "Hot kernel" in "".join(
+        mark.get_attribute("aria-label") for mark in notebook.page.locator(".cex-mark").all()
+    )
+    notebook.page.mouse.move(0, 0)
+    expect(notebook.page.get_by_role("tooltip")).to_have_count(0)
+    expect(notebook.cell(0).locator(".cex-mark")).to_have_count(0)
+
+
+def test_the_side_panel_has_the_history_and_leads_to_lines(notebook):
+    panel = open_panel(notebook)
+    for text in ("In [3]", "step", "3 calls", "1 break"):
+        expect(panel).to_contain_text(text)
+    panel.locator(".cex-link", has_text="<img src=x").first.click()
+    expect(notebook.cell(1).locator(".cex-lit")).to_contain_text("print(")
+    expect(panel.locator("img")).to_have_count(0)
+
+
+def test_a_click_in_the_live_explorer_jumps_to_the_line(notebook):
+    view = notebook.cell(2).locator(".cx")
+    expect(view.get_by_role("button", name="Bench")).to_be_enabled()
+    view.get_by_role("tab", name="Breaks").click()
+    view.locator(".cx-place").first.click()
+    expect(notebook.cell(1).locator(".cm-editor.cm-focused .cex-lit")).to_contain_text("print(")
+
+
+def test_a_compile_cell_keeps_python_highlighting(notebook):
+    def colour(index, word):
+        token = notebook.cell(index).locator(".jp-InputArea .cm-line span").get_by_text(word, exact=True).first
+        return token.evaluate("node => getComputedStyle(node).color")
+
+    assert colour(2, "for") == colour(1, "return") != colour(2, "64") == colour(1, "2")
+
+
+def test_a_mark_follows_its_line_and_goes_when_the_line_is_edited(notebook):
+    notebook.cell(1).locator(".cm-line").first.click()
+    notebook.page.keyboard.press("Home")
+    notebook.page.keyboard.type("# moved\n")
+    expect(reason_beside(notebook, "print(")).to_contain_text("Graph break")
+    notebook.cell(1).locator(".cm-line", has_text="print(").click()
+    notebook.page.keyboard.type("1")
+    expect(notebook.cell(1).locator(".cex-mark[aria-label*='Graph break']")).to_have_count(0)
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_saved_notebook_reopens_without_the_kernel_that_made_it(lab, notebook, is_trusted):
+    saved = nbformat.read(lab.folder / "extension.ipynb", as_version=4)
+    if not is_trusted:
+        saved.metadata["title"] = "no longer what was signed"
+    name = f"saved-{is_trusted}.ipynb"
+    nbformat.write(saved, lab.folder / name)
+    with lab.open(name) as reopened:
+        reopened.shut_kernel_down()
+        view = reopened.cell(2).locator(".cex-saved .cx")
+        view.locator(".cx-body svg").first.wait_for()
+        expect(view.get_by_role("button", name="Bench")).to_be_disabled()
+        view.get_by_role("tab", name="Recompiles").click()
+        view.locator(".js-plotly-plot .main-svg").first.wait_for()
+        assert "model not found" not in reopened.cell(2).inner_text()
+        expect(reason_beside(reopened, "print(")).to_contain_text("Graph break")
+        expect(open_panel(reopened)).to_contain_text("3 calls")
+        assert [error for error in reopened.errors if "debugger" not in error] == []  # It lost its kernel.
+
+
+def test_the_widget_works_with_the_extension_disabled(lab, notebook):
+    setting = lab.folder.parent / "JUPYTER_CONFIG_DIR" / "labconfig" / "page_config.json"
+    setting.parent.mkdir(parents=True, exist_ok=True)
+    setting.write_text('{"disabledExtensions": {"compile-explorer": true}}')
+    try:
+        notebook.save()
+        notebook.page.reload()
+        notebook.cell(2).locator(".cx .cx-body svg").first.wait_for()
+    finally:
+        setting.unlink()
+    expect(notebook.page.locator(".cex-output, .cex-mark, [data-id=compile-explorer-history]")).to_have_count(0)
