@@ -100,3 +100,19 @@ export-check: $(READY)  ## Export every inference workload, and run it in a new 
 
 ranks-check: $(READY)  ## Train the GPT-2 workload on two ranks under DDP and FSDP, beside eager
 	FULL_SIZE=1 $(BIN)/python -m pytest tests/distributed
+
+.PHONY: training
+
+training: $(READY)  ## Train a dozen small architectures beside eager, in float64; ARGS names some of them
+	$(BIN)/python -m tests.graph.loss_curves $(ARGS)
+
+.PHONY: zoo programs test-matrix
+
+zoo: $(READY)  ## Compare 48 architectures with eager, and count their graphs; ARGS names some of them
+	$(BIN)/python -m tests.sweeps.zoo $(ARGS)
+
+programs: $(READY)  ## Run 1,000 generated Python programs, with random breaks, against CPython
+	PROGRAMS=1000 $(BIN)/python -m pytest -n 2 tests/tracer/test_generated_programs.py
+
+test-matrix: $(READY)  ## Test the front end on CPython 3.11 to 3.14, with torch 2.11 and the newest
+	$(BIN)/python -m tests.sweeps.matrix $(ARGS)

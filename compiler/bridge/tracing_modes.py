@@ -13,7 +13,6 @@ AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 set_grad_enabled = torch._C._set_grad_enabled
 any_autocast_enabled = torch._C._is_any_autocast_enabled
-deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 # Each is true while something must see every op as it runs, which a compiled graph would hide from it.
 INTERCEPTORS: dict[str, Callable[[], Any]] = {

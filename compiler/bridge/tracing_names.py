@@ -1,6 +1,7 @@
 """The private functions and attributes of torch that the tracer must recognise when a program reaches them."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -84,8 +85,12 @@ SETTINGS = (
     torch.amp.is_autocast_available,
     torch._C._is_autocast_available,
     torch._C._get_privateuse1_backend_name,
-    torch._C._get_cudnn_enabled,
-    torch._C._get_mkldnn_enabled,
+    torch._C._is_torch_function_enabled,
+    *(
+        getattr(torch._C, name)
+        for name in dir(torch._C)
+        if re.fullmatch(r"_get_\w+_(enabled|allow_tf32|benchmark)", name)
+    ),
     torch._C._get_default_device,
     torch.distributed.is_available,
     *(

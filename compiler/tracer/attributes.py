@@ -156,6 +156,8 @@ def write_field(tracer: Tracer, descriptor: Any, owner: Any, value: Any) -> None
     is_stored = type(descriptor) is MemberDescriptorType or issubclass(kind, BaseException | FunctionType)
     if not is_stored or name in ("__class__", "__dict__"):
         raise Break("object", f"setting {name} of {describe(tracer, owner)}")
+    if issubclass(kind, FunctionType):  # C code checks the type of what it is given
+        value = tracer.numbers.fix(value)
     change = (descriptor.__delete__, owner) if value is NULL else (descriptor.__set__, owner, value)
     known = tracer.outside.about(owner)
     if known is None:
@@ -245,7 +247,7 @@ def _of_value(tracer: Tracer, owner: Any, name: str) -> Any:
 
 
 def find(tracer: Tracer, owner: Any, name: str, required: bool = False) -> Any:
-    """An attribute, or NULL. If it is `required`, the program's own AttributeError passes, and a frame may come back."""
+    """An attribute, or NULL. If `required`, the program's own AttributeError passes, and a frame may come back."""
     kind = type(owner)
     if kind is FakeTensor:
         return tracer.tensors.attribute(owner, name)

@@ -31,6 +31,10 @@ CATALOGUE = {
         "{} uses a random generator whose draws must be exactly eager's",
         "Draw with torch.rand and its kin from the default generator, or draw before the call and pass the value.",
     ),
+    "seed": Reason(
+        "the state of torch's random generator is read or set",
+        "Seed before the compiled call. The draws on both sides of the break are compiled.",
+    ),
     "autograd": Reason(
         "{} works on the real autograd graph",
         "Nothing is wrong: the code on both sides is compiled. To have one graph, move it out of the function.",
@@ -65,7 +69,7 @@ CATALOGUE = {
     ),
     "call": Reason(
         "{} is native code that the tracer cannot see into",
-        "Move the call out of the compiled function, use torch ops in its place, or wrap it with torch.library.custom_op.",
+        "Move the call out of the compiled function, use torch ops, or wrap it with torch.library.custom_op.",
     ),
     "object": Reason(
         "{} cannot be followed without running it",

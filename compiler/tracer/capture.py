@@ -1,8 +1,10 @@
 """One segment, from its start to the next break or the return: its graph, its guards, and the code of its entry."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from torch import fx
 from compiler.bridge import tracing_fakes, tracing_modes
 from compiler.bytecode.decode import decode
 from compiler.bytecode.frames import Frame
+from compiler.bytecode.instructions import Op, UndecodableError
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check, Guard
 from compiler.guards.writer import FunctionWriter
@@ -134,10 +137,7 @@ class Capture:
             outcome = rebuilder.expression(self.result)
         else:
             outcome = f"{self._writer.constant(Detour)}([{rebuilder.listing(tracer.frames)}])"
-        effects = [
-            f"{self._writer.constant(function)}({rebuilder.listing(args)}{f'**{rebuilder.expression(kwargs)}' if kwargs else ''})"
-            for function, args, kwargs in outside.effects
-        ]
+        effects = [rebuilder.call_with_keywords(*effect) for effect in outside.effects]
         for generator, state in tracer.adopted.values():
             rebuilder.commit_generator(rebuilder.expression(generator), state)
         rebuilder.check_dropped_generators()
@@ -174,9 +174,10 @@ class Capture:
             if self._tracer.modes.graph_is_inference:
                 run = torch.inference_mode()(run)
             outputs = "".join(f"o{position}, " for position in range(len(self.outputs)))
+            inputs = ", ".join(writer.read(item.source) for item in self.inputs)
             writer.body += [
                 "try:",
-                f" {outputs + '= ' if outputs else ''}{writer.constant(run)}({', '.join(writer.read(item.source) for item in self.inputs)})",
+                f" {outputs + '= ' if outputs else ''}{writer.constant(run)}({inputs})",
                 "except Exception as error:",
                 f" return {writer.constant(Detour)}(None, error, {state}, {writer.constant(self.modes)})",
             ]
@@ -194,7 +195,7 @@ def random_state(devices: set[torch.device]) -> list[tuple[torch.Generator, torc
 
 
 def capture(start: Call | list[Frame], settings: Settings) -> Capture:
-    """Trace from the start of a call, or from the frames that a break left. Nothing that the program can see changes."""
+    """Trace from the start of a call, or from the frames that a break left. The program sees no change."""
     stop_at: tuple[int, Break] | None = None
     parameters = FROM_CALL if isinstance(start, Call) else FROM_BREAK
     while True:
@@ -258,7 +259,7 @@ def _begin_call(tracer: Tracer, call: Call) -> None:
     keywords = {
         name: outside.load(sources.item(named, sources.constant(name)), value) for name, value in kwargs.items()
     }
-    outside.locate_arguments(first, definition_of(call.target))
+    outside.locate_arguments(first, partial(first_use, call.target))
     frame.locals = [target, loaded, keywords]
 
 
@@ -295,3 +296,16 @@ def argument_names(target: Any, count: int) -> list[str]:
 def definition_of(target: Any) -> Location | None:
     code = getattr(inspect.unwrap(_function_of(target)), "__code__", None)
     return Location(code.co_filename, code.co_firstlineno, code.co_name) if isinstance(code, CodeType) else None
+
+
+def first_use(target: Any, argument: str) -> Location | None:
+    """The first line of the target that reads an argument."""
+    definition = definition_of(target)
+    if definition is not None:
+        code = inspect.unwrap(_function_of(target)).__code__
+        with contextlib.suppress(UndecodableError):
+            routine = decode(code)
+            for op, slot, line, _ in routine.instructions:
+                if op in (Op.LOAD, Op.LOAD_CELL) and routine.local_names[slot] == argument:
+                    return definition._replace(line=line)
+    return definition

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextvars
 import dataclasses
@@ -62,7 +63,7 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
         raise Break("random", f"random.{function.__name__}")
     if module.startswith("torch.distributed.") and "c10d" in module:
         raise Break("collective", f"torch.distributed.{function.__name__}")
-    is_pure = module in _PURE_MODULES or marks.get(tracing_names.CONSTANT_MARK)
+    is_pure = (module in _PURE_MODULES and function.__module__ == module) or marks.get(tracing_names.CONSTANT_MARK)
     is_numpy = module.startswith("numpy") and arrays.is_numpy_function(function)
     if not (is_pure or is_numpy or place in tracing_names.DYNAMO_HINTS):
         return Decline
@@ -106,6 +107,11 @@ def _call_uncompiled(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> N
     raise Break("disabled", name_of(function.__func__ if type(function) is MethodType else function))
 
 
+@model(torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_state)
+def _seed(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
+    raise Break("seed")
+
+
 @model(typing.cast)
 def _cast(tracer: Tracer, typ: Any, val: Any) -> Any:
     return val
@@ -127,7 +133,7 @@ def _call_with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> 
     return function(*values[:positional], **dict(zip(names, values[positional:])))
 
 
-model_each(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)(read_again)
+model_each(abc.get_cache_token, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)(read_again)
 model_each(importlib.metadata.version, sys.intern)(call_pure)
 
 

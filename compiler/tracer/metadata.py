@@ -23,6 +23,18 @@ class _Fresh(NamedTuple):
     requires_grad: bool
 
 
+class _View(NamedTuple):
+    """The result views the first argument, starting `shift` elements further on."""
+
+    shape: tuple
+    strides: tuple
+    shift: int
+
+
+class _Same:
+    """The op has nothing to do, and returns its first argument."""
+
+
 class _InPlace:
     """The op writes the values of its first argument, and returns it."""
 
@@ -44,40 +56,49 @@ class Metadata:
             return self._fakes.run(function, args, kwargs)
         key = (function, modes, _key(args), _key(tuple(kwargs.items())))
         answer = self._answers.get(key)
-        if answer is _InPlace:
-            torch.autograd.graph.increment_version(tensors[0])
-            return tensors[0]
-        if answer is not None:
-            result = self._fakes.tensor(*answer[:4])
-            if answer.requires_grad:
-                self._fakes.require_grad(result, leaf=False)
-            return result
+        if answer is not None and not (type(answer) is _View and self._fakes.shape_env is not None):
+            return self._repeat(answer, tensors[0])
         versions = [tracing_fakes.version_of(tensor) for tensor in tensors]
         before = _key(tensors[0])
         result = self._fakes.run(function, args, kwargs)
-        if type(result) is not FakeTensor or result.layout is not torch.strided or result.is_conj():
-            return result
         written = [tracing_fakes.version_of(tensor) != old for tensor, old in zip(tensors, versions)]
-        memory = tracing_fakes.storage_id(result)
-        shares = [tracing_fakes.storage_id(tensor) == memory for tensor in tensors]
-        if result is tensors[0]:
-            # Whether autograd allows a write depends on more than the key holds.
-            is_plain = not (result.requires_grad and modes.grad) and not any(shares[1:] + written[1:])
-            if written[0] and is_plain and _key(result) == before and _keeps_geometry(function):
-                self._answers[key] = _InPlace
-        elif (
-            not any(written + shares)
-            and _key(result.storage_offset()) == _key(0)
-            and (not result.requires_grad or not result.is_leaf)
-        ):
-            self._answers[key] = _Fresh(
-                result.shape, result.stride(), result.dtype, result.device, result.requires_grad
-            )
+        is_dense = type(result) is FakeTensor and result.layout is torch.strided
+        addresses_storage = "as_strided" in getattr(function, "__name__", "")
+        if is_dense and not (result.is_conj() or result.is_neg() or addresses_storage) and _key(tensors[0]) == before:
+            self._answers[key] = _describe(result, tensors, written)
+        return result
+
+    def _repeat(self, answer: Any, first: FakeTensor) -> FakeTensor:
+        if answer is _InPlace:
+            torch.autograd.graph.increment_version(first)
+        if answer is _InPlace or answer is _Same:
+            return first
+        if type(answer) is _View:
+            memory, offset = first.untyped_storage(), first.storage_offset() + answer.shift
+            return self._fakes.tensor(answer.shape, answer.strides, first.dtype, first.device, memory, offset)
+        result = self._fakes.tensor(answer.shape, answer.strides, answer.dtype, answer.device)
+        if answer.requires_grad:
+            self._fakes.require_grad(result, leaf=False)
         return result
 
 
-def _keeps_geometry(function: Callable[..., Any]) -> bool:
-    return "as_strided" not in getattr(function, "__name__", "")
+def _describe(result: FakeTensor, tensors: Sequence[FakeTensor], written: list[bool]) -> Any:
+    """How to make the result again, or None if that takes more than the key holds."""
+    first, memory = tensors[0], tracing_fakes.storage_id(result)
+    shares = [tracing_fakes.storage_id(tensor) == memory for tensor in tensors]
+    if any(shares[1:] + written[1:]):
+        return None
+    if not shares[0]:
+        if written[0] or _key(result.storage_offset()) != _key(0) or (result.requires_grad and result.is_leaf):
+            return None
+        return _Fresh(result.shape, result.stride(), result.dtype, result.device, result.requires_grad)
+    if first.requires_grad:  # autograd's rules for views and writes depend on a tensor's history
+        return None
+    if result is first:
+        return _InPlace if written[0] else _Same
+    if written[0] or result.dtype is not first.dtype or result.fake_mode.shape_env is not None:
+        return None
+    return _View(result.shape, result.stride(), result.storage_offset() - first.storage_offset())  # type: ignore[arg-type]
 
 
 def _key(value: Any) -> Any:

@@ -138,9 +138,10 @@ def _set_grad_enabled(tracer: Tracer, enabled: Any) -> None:
     tracer.recorder.modes = tracer.recorder.modes._replace(grad=enabled)
 
 
-@model_each(torch.is_autocast_enabled, torch.get_autocast_dtype, tracing_modes.any_autocast_enabled)
+@model_each(torch.is_autocast_enabled, torch.is_autocast_cpu_enabled, tracing_modes.any_autocast_enabled)
+@model_each(torch.get_autocast_dtype, torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype)
 def _read_autocast(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    if function is torch.get_autocast_dtype:
+    if function.__name__.endswith("dtype"):
         tracer.modes.guard_autocast_settings()
     return call_pure(function, tracer, *map(tracer.numbers.fix, args), **kwargs)
 

@@ -1,4 +1,4 @@
-"""`nn.Module`: its call, its members and its path. These are shortcuts for what interpreting torch's code would find."""
+"""`nn.Module`: its call, members and path. These are shortcuts to what interpreting torch's code would find."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from compiler.bridge import tracing_names
 from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import NULL
 from compiler.guards.sources import Source
-from compiler.tracer import attributes, dicts
+from compiler.tracer import attributes, data_parallel, dicts
 from compiler.tracer.breaks import Break
 from compiler.tracer.registry import model
 
@@ -66,6 +66,8 @@ class Modules:
         tracer = self._tracer
         if not self._has_hooks(module, _HOOKS):
             result = tracer.invoke(tracer.call(getattr, module, "forward"), args, kwargs)
+        elif data_parallel.is_sharded(tracer, module):
+            result = tracer.interpret(data_parallel.call_sharded, (module, args, kwargs), {})
         else:
             result = tracer.interpret(tracing_names.call_with_hooks, (module, *args), kwargs)
         if type(result) is Frame:

@@ -63,14 +63,17 @@ class Outside:
             self._guarded.add(key)
             self.guards.append(Guard(check, source, expected, self._tracer.location(), topic))
 
-    def locate_arguments(self, first: int, definition: Location | None) -> None:
+    def locate_arguments(self, first: int, first_use: Callable[[str], Location | None]) -> None:
         """The guards from `first` on are of arguments, which are read before any line of the user's has run."""
         for position in range(first, len(self.guards)):
-            self.guards[position] = self.guards[position]._replace(location=definition)
             source = self.guards[position].source
             while source.operands and not (source.operands[0].passed and not source.operands[0].operands):
                 source = next((operand for operand in source.operands if operand.passed), source.operands[0])
             self._unused.setdefault(source, []).append(position)
+        for source, positions in self._unused.items():
+            location = first_use(source.label)
+            for position in positions:
+                self.guards[position] = self.guards[position]._replace(location=location)
 
     def used(self, source: Source) -> None:
         """Point the guards of an argument at the first line that it matters to."""

@@ -94,6 +94,10 @@ class Rebuilder:
     def call(self, function: Any, *args: Any) -> str:
         return f"{self._writer.constant(function)}({self.listing(args)})"
 
+    def call_with_keywords(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> str:
+        keywords = f"**{self.expression(kwargs)}" if kwargs else ""
+        return f"{self._writer.constant(function)}({self.listing(args)}{keywords})"
+
     def listing(self, values: Iterable[Any]) -> str:
         return "".join([f"{self.expression(value)}, " for value in values])
 
@@ -224,8 +228,8 @@ class Rebuilder:
 
     def _frame(self, frame: Frame) -> str:
         constant = self._writer.constant
-        fixed = f"{constant(frame.routine)}, {constant(frame.globals)}, None, None, {frame.index}, None, {constant(frame.scope)}"
-        name = self._define(frame, f"{constant(Frame)}({fixed})")
+        fixed = (frame.routine, frame.globals, None, None, frame.index, None, frame.scope)
+        name = self._define(frame, f"{constant(Frame)}({', '.join(map(constant, fixed))})")
         slots = [value if self._is_needed(frame, slot) else NULL for slot, value in enumerate(frame.locals)]
         self.statements.append(f"{name}.locals = [{self.listing(slots)}]")
         self.statements.append(f"{name}.stack = [{self.listing(frame.stack)}]")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from compiler.bridge import tracing_names
+from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
@@ -162,8 +162,17 @@ class Tensors:
         if name in _QUERIES:
             return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
         if kwargs.get("requires_grad") is True:
-            raise Break("autograd", "making a tensor that requires grad")
+            return self.new_leaf(tracer.recorder.record(target, args, kwargs | {"requires_grad": False}, name))
         return tracer.recorder.record(target, args, kwargs, name)
+
+    def new_leaf(self, data: Any, kind: type = torch.Tensor, requires_grad: bool = True) -> Any:
+        """A leaf of autograd cannot start inside a graph. One of constant data is made before it, as an input."""
+        value = known_values.constant_value(self._tracer, data) if type(data) is FakeTensor else None
+        if value is None or self._tracer.recorder.in_region:
+            raise Break("autograd", "making a Parameter or a tensor that requires grad")
+        outside = self._tracer.outside
+        make = partial(_make_leaf, value, kind, requires_grad)
+        return outside.load(outside.sources.apply(make, label="a new leaf"), natively(make))
 
     def call_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(operator) is tracing_names.CustomOp:
@@ -322,14 +331,29 @@ def _one(sizes: tuple) -> Any:
 
 @model(torch.autograd.Variable)
 def _variable(tracer: Tracer, data: Any, requires_grad: bool = False, volatile: bool = False) -> Any:
-    if requires_grad or volatile:
-        raise Break("autograd", "making a tensor that requires grad")
+    if requires_grad:
+        return tracer.tensors.new_leaf(_unshared(tracer, data))
     return tracer.call(torch.Tensor.detach, data)
 
 
 @model(torch.nn.Parameter)
-def _parameter(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    raise Break("autograd", "making a Parameter")
+def _parameter(tracer: Tracer, data: Any = None, requires_grad: bool = True) -> Any:
+    return tracer.tensors.new_leaf(_unshared(tracer, data), torch.nn.Parameter, tracer.truth(requires_grad))
+
+
+def _unshared(tracer: Tracer, data: Any) -> Any:
+    """`data`, if it owns its memory and no variable holds it. In eager, a leaf shares the memory of its data."""
+    if type(data) is not FakeTensor or tracer.recorder.node_of(data).users:
+        return None
+    memory = tracing_fakes.storage_id(data)
+    is_newest = tracer.recorder.allocated[-1:] == [memory] and not tracer.recorder.node_of(data).all_input_nodes
+    variables = tracer.variables(tracer.frames[-1]).values()
+    return data if is_newest and all(value is not data for value in variables) else None
+
+
+def _make_leaf(value: torch.Tensor, kind: type, requires_grad: bool) -> torch.Tensor:
+    data = value.clone()
+    return data.requires_grad_(requires_grad) if kind is torch.Tensor else kind(data, requires_grad)
 
 
 @model(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)

@@ -24,6 +24,7 @@ from compiler.tracer import (
     autograd,
     builtin_models,
     calls,
+    data_parallel,
     dicts,
     iteration,
     libraries,
@@ -52,7 +53,11 @@ _COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NUMPY = os.path.dirname(numpy.__file__) + os.sep
 _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
-_MODEL_CODE = tuple(_TORCH + os.path.join(*parts, "") for parts in (("nn", "modules"), ("optim",), ("nn", "parallel")))
+# Library code that a break stays inside, because there is tensor work on both sides of it.
+_MODEL_CODE = (
+    *(os.path.join(_TORCH, *parts, "") for parts in (("nn", "modules"), ("optim",), ("nn", "parallel"))),
+    data_parallel.__file__,
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -118,7 +123,7 @@ class Tracer(Machine):
         return self.returned
 
     def release(self) -> None:
-        """Let go of the program's objects now. The parts of a tracer form cycles, which only the collector would free."""
+        """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
         for part in (self.outside, self.recorder, self):
             vars(part).clear()
 

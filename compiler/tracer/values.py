@@ -1,4 +1,4 @@
-"""The kinds of value that a trace holds. Most are just the real Python values; these are the exceptions and the rules."""
+"""The kinds of value that a trace holds. Most are the real Python values; here are the exceptions."""
 
 import collections
 import decimal

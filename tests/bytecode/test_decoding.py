@@ -31,7 +31,7 @@ MODULES = (
     typing,
     test_language,
 )
-# CPython counts the arguments of a call at PRECALL, and the value that starts a generator at RETURN_GENERATOR or nowhere.
+# CPython 3.11 counts a call's arguments at PRECALL. Versions differ on the value that starts a generator.
 COUNTED_ELSEWHERE = ("PRECALL", "RETURN_GENERATOR")
 
 

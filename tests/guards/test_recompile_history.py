@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 
 import compiler
@@ -25,6 +24,8 @@ def call_on_batches(model, batches, **options):
 
 
 def test_resnet_on_sixteen_batch_sizes():
+    import torchvision
+
     model = torchvision.models.resnet18().eval()
     fast, caught = call_on_batches(model, range(16, 32), dynamic=False)
     report = compiler.report(fast)
@@ -63,7 +64,7 @@ def test_all_failing_guards_are_listed_with_the_line_that_made_each_matter():
     assert [(row["guard"], row["first"], row["line"] - first) for row in rows] == [
         ("`x.dtype` was torch.float32, is torch.float64", True, 1),
         ("`x.shape[0]` was 2, is 3", False, 1),
-        ("`scale` was 1, is 1.0", False, 0),
+        ("`scale` was 1, is 1.0", False, 2),
         ("`settings['mode']` was add, is multiply", False, 2),
     ]
 

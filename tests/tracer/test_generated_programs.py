@@ -123,7 +123,8 @@ class Writer:
     def nested(self, depth, is_generator):
         self.functions += 1
         name = f"inner{self.functions}"
-        head = f"def {name}():\n    global TOTAL\n    nonlocal m, n, x, y, items\n{self.block(depth - 1, False, is_generator)}\n"
+        body = self.block(depth - 1, False, is_generator)
+        head = f"def {name}():\n    global TOTAL\n    nonlocal m, n, x, y, items\n{body}\n"
         if is_generator:
             return (
                 f"{head}    yield n\nfor item in {name}():\n    log.append(item)\n{self.pick('    graph_break()', '')}"

@@ -325,7 +325,7 @@ def exceptions(x):
                 raise CustomError(3) from error
             finally:
                 log.append(key)
-        except (CustomError, TypeError) if key != 4 else () as error:
+        except (CustomError, TypeError) as error:
             log.append((error.code, str(error), repr(error.__cause__), sys.exc_info()[0].__name__))
             break
         else:
@@ -581,7 +581,7 @@ def walrus_chains_and_deletion(x):
     try:
         return n  # noqa: F821
     except UnboundLocalError:
-        return y, None or 0 or "last", sorted(locals())
+        return y, [] or y.ndim - 2 or "last", sorted(locals())
 
 
 @program

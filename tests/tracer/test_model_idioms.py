@@ -82,6 +82,18 @@ def small_constant_tensors(x):
 
 
 @idiom
+def new_leaves(x):
+    state = torch.zeros(3, requires_grad=True)
+    return state, x + state + Variable(torch.ones(3), requires_grad=True) * nn.Parameter(torch.full((3,), 2.0))
+
+
+@idiom
+def deprecated_spellings(x):
+    with torch.cuda.amp.autocast(enabled=False):
+        return F.sigmoid(x), F.upsample(x[None], size=4), nn.Softmax()(x), torch.backends.cudnn.enabled
+
+
+@idiom
 def indexing_and_writes(x):
     y = x.clone()
     y[y < 0] = 0
