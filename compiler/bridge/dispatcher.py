@@ -137,6 +137,9 @@ def graph_module(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> fx.Grap
 
 def take_geometry(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give a fake tensor the sizes, strides and offset of another, as an in-place view op would."""
-    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-        with torch._subclasses.fake_tensor.in_kernel_invocation_manager(source.fake_mode):  # type: ignore[attr-defined]
-            tensor.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._subclasses.fake_tensor.in_kernel_invocation_manager(source.fake_mode),  # type: ignore[attr-defined]
+    ):
+        tensor.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())

@@ -12,22 +12,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from compiler.bridge.dispatcher import autocast_is_on, without_modes
+from compiler.bridge.dispatcher import autocast_is_on
 from compiler.driver.backend import compile_aten
 from compiler.driver.frozen import FrozenProgram
-from compiler.graph.extract import ancestors
+from compiler.driver.training import Training
 from compiler.graph.footprint import footprint
 from compiler.graph.functional import Functional, functionalise
-from compiler.graph.joint import Joint, Request
+from compiler.graph.joint import Joint
 from compiler.graph.rows import node_rows
-from compiler.graph.symbols import template
 from compiler.graph.unsupported import Unsupported
 from compiler.lowering import has_lowering
 from compiler.records.history import GraphLog
 from compiler.records.location import location_cells
 from compiler.records.options import Options
-from compiler.runtime.autograd_nodes import DifferentiableGraph
-from compiler.runtime.backward import CompiledBackward, CompiledBackwards, EagerBackward
 from compiler.runtime.boundary import Run, with_boundary, without_grad_or_autocast
 from compiler.runtime.rollback import with_rollback
 
@@ -59,49 +56,12 @@ def compile_graph(
     sees_grad = torch.is_grad_enabled() and any(given.requires_grad for given in functional.trace.inputs)
     run = without_grad_or_autocast(program.call, sees_grad, autocast_is_on())
     if joint is not None:
-        run = _differentiable(run, captured, functional, joint, program.output_orders, options, log)
+        run = Training(captured, functional, joint, program.output_orders, options, log).around(run)
     boundary = functional.boundary
     misplaced = _counted(captured, "inputs lie in their storage differently than when the graph was compiled", log)
     run = with_boundary(run, boundary, with_rollback(misplaced, boundary.written), joint is not None)
     run.draws_random = boundary.seed_device is not None or functional.library_draws  # type: ignore[attr-defined]
     return run
-
-
-def _differentiable(
-    forward: Run,
-    captured: fx.GraphModule,
-    functional: Functional,
-    joint: Joint,
-    orders: dict[int, tuple[int, ...]],
-    options: Options,
-    log: GraphLog,
-) -> Run:
-    def compile_backward(request: Request) -> CompiledBackward | None:
-        started = time.perf_counter()
-        try:
-            backward = joint.backward(request, orders)
-        except Unsupported as reason:
-            log.history.add("uncompiled", function=log.row["function"], reason=str(reason), calls=None, kind="backward")
-            return None
-        backward_log = log.backward()
-        backward_log.provide("nodes", lambda: node_rows(backward.module, "backward"))
-        with without_modes(), _timed(backward_log, "back end"):
-            program = compile_aten(backward.module, options, backward_log)
-        backward_log.row["seconds"] = time.perf_counter() - started
-        return CompiledBackward(program.run, backward.needs, template(backward.strides))
-
-    boundary, trace = functional.boundary, functional.trace
-    changed = sorted({*boundary.written, *(position for position, _ in boundary.reshapes)})
-    needed = ancestors(result.node for result in functional.planner.results if result.tensor is not None)
-    steady = [given.position for given in trace.inputs if given.node in needed and given.position not in changed]
-    eager = EagerBackward(
-        captured, joint.roots, joint.input_positions, steady, changed, trace.input_count, functional.library_draws
-    )
-    compiled = CompiledBackwards(compile_backward)
-    result_count = len(functional.planner.results)
-    return DifferentiableGraph(
-        forward, result_count, joint.roots, joint.saved, joint.input_positions, boundary.symbols, compiled, eager
-    )
 
 
 def _as_captured(forward: Run, captured: fx.GraphModule, fake_inputs: Sequence[Any]) -> Run:

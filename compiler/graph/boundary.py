@@ -18,7 +18,7 @@ from compiler.graph.extract import ancestors
 from compiler.graph.geometry import is_dense
 from compiler.graph.gradients import edge_key, nearest
 from compiler.graph.memory import Memory, View
-from compiler.graph.operators import is_view
+from compiler.graph.operators import aten, is_view
 from compiler.graph.overlap import Sharing
 from compiler.graph.symbols import Symbols
 from compiler.graph.trace import Input, Span, Trace
@@ -164,7 +164,10 @@ class Planner:
         steps = _steps(lineage[lineage.index(start) + 1 :])
         base_requires_grad = base is not None and base.requires_grad
         if out.grad_fn is not None and out is not base:
-            if not base_requires_grad or view_base(out) is not view_base(base) or not all(s.tracked for s in steps):  # type: ignore[arg-type]
+            taken = lineage[lineage.index(start) + 1 :]
+            follows = any(view.undeclared for view in taken) or view_base(out) is view_base(base)  # type: ignore[arg-type]
+            untouched = all(view.tracked and view.op is not aten.detach.default for view in taken)
+            if not (base_requires_grad and follows and untouched):
                 raise Unsupported("an output shares memory with another tensor but has an autograd history of its own")
             return self._from_nearer_output(lineage, base, out) or Output(source, index, steps=steps)
         inherits = base_requires_grad and (out is base or view_base(out) is view_base(base))  # type: ignore[arg-type]

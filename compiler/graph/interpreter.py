@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from compiler.bridge.dispatcher import storage_key
-from compiler.graph.operators import aten, map_leaves
+from compiler.graph.operators import aten, has_effect, map_leaves
 from compiler.graph.symbols import Symbols, template
 from compiler.graph.unsupported import Unsupported
 
@@ -129,7 +129,7 @@ def constant_value(node: Any, constants: dict[str, torch.Tensor]) -> Any:
     """The value of a node that depends on no input, for an op that needs it as a Python number."""
     if not isinstance(node, fx.Node):
         return node
-    if node.op == "placeholder":
+    if node.op == "placeholder" or has_effect(node):
         raise Unsupported("a number that depends on data is read out of a tensor")
     if node.op == "get_attr":
         return constants[str(node.target)]

@@ -6,7 +6,7 @@ contents. Writing one scatters the new values back through those ops, and gives 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class View:
     args: tuple[Any, ...] = ()
     place: Place = field(default_factory=dict)
     tracked: bool = True  # whether grad mode was on when the view was taken
+    undeclared: bool = False  # whether autograd takes it for a fresh tensor
+    obstacle: Unsupported | None = None  # why it can only be returned, not read or written
     node: fx.Node | None = None
     node_reads: fx.Node | None = None  # the contents that `node` was made from
 
@@ -74,6 +76,17 @@ class Memories:
         tail = self.derive(flat, aten.slice.Tensor, 0, start, None)
         return self.derive(tail, aten.as_strided.default, list(size), list(stride))
 
+    def as_strided(self, view: View, size: Any, stride: Any, offset: Any) -> View:
+        """A view of an input that the graph cannot follow is still one that the runtime can take."""
+        view.memory.placed |= offset is not None
+        try:
+            return self.strided(view, size, stride, view.description.storage_offset() if offset is None else offset)
+        except Unsupported as obstacle:
+            if not view.memory.external:
+                raise
+            taken = self.derive(view, aten.as_strided.default, size, stride, offset)
+            return replace(taken, op=torch.as_strided, obstacle=obstacle)
+
     def read(self, view: View) -> fx.Node:
         contents, stale = view.memory.contents, []
         while view.parent is not None and (view.node_reads is not contents or _discarded(view.node)):
@@ -106,6 +119,8 @@ class Memories:
         return self.builder.call(aten.view.default, node, list(shape))
 
     def _apply(self, view: View, parent: fx.Node) -> fx.Node:
+        if view.obstacle is not None:
+            raise view.obstacle
         if view.op in (aten.detach.default, aten.alias.default):
             return parent
         before = self.builder.last()

@@ -128,9 +128,9 @@ class Partitioner:
             return 1 if node.meta.get("parameter") else size
         readers = [user for user in _readers(node) if user in self._forward]
         region = node.meta.get("checkpoint")
-        if region is not None and node not in self._results:
-            if all(_maker(user).meta.get("checkpoint") == region for user in readers):
-                return size * _CHECKPOINT_PENALTY
+        stays_inside = all(user.meta.get("checkpoint") == region for user in readers) and node not in self._results
+        if region is not None and stays_inside:
+            return size * _CHECKPOINT_PENALTY
         stored = node in self._results or self._needs_memory(_maker(node))
         return size if stored or any(not self._is_elementwise(user) for user in readers) else 2 * size
 

@@ -216,7 +216,7 @@ class Recorder(DispatchMode):
 
     def _query(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """An op that returns no tensor: a size, say."""
-        if torch.Tag.data_dependent_output in op.tags or is_foreign(op) and op.namespace != "prim":
+        if torch.Tag.data_dependent_output in op.tags or (is_foreign(op) and op.namespace != "prim"):
             nodes = map_leaves(self.read, args)
             with dispatcher.without_modes():
                 real = map_leaves(lambda node: constant_value(node, self.builder.constants), nodes)
@@ -239,7 +239,12 @@ class Recorder(DispatchMode):
     # Views
 
     def _view(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if not isinstance(args[0], torch.Tensor):  # a Python number that eager has wrapped in a tensor
+            dtype = torch.complex128 if isinstance(args[0], complex) else torch.float64
+            args = (self.fresh(self.builder.call(aten.full.default, [], args[0], dtype=dtype)), *args[1:])
         views = self._derive(op, args, kwargs)
+        for view in views if isinstance(views, list) else [views]:
+            view.undeclared = not op.is_view
         return [self.tensor(view) for view in views] if isinstance(views, list) else self.tensor(views)
 
     def _derive(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -250,10 +255,7 @@ class Recorder(DispatchMode):
             return derive(parent, aten.view.default, args[1])
         if op is aten.as_strided.default:
             named = named_arguments(op, args, kwargs)
-            offset = named["storage_offset"]
-            parent.memory.placed |= offset is not None
-            offset = parent.description.storage_offset() if offset is None else offset
-            return self.memories.strided(parent, named["size"], named["stride"], offset)
+            return self.memories.as_strided(parent, named["size"], named["stride"], named["storage_offset"])
         if name_of(op) not in _CUTS:
             return derive(parent, op, *args[1:])
         dim = named_arguments(op, args, kwargs)["dim"]
@@ -290,8 +292,8 @@ class Recorder(DispatchMode):
 
     def _replace_storage(self, tensor: torch.Tensor, node: fx.Node) -> None:
         view = self.view_of(tensor)
-        if view.memory.external or view.parent is not None or tensor.numel() != 0:
-            raise Unsupported("the graph resizes an input, a view or a tensor that has elements")
+        if view.memory.external or tensor.numel() != 0:
+            raise Unsupported("the graph resizes an input, or a tensor that has elements")
         self._become(tensor, View(Memory(node), node.meta["val"]))
 
     def _become(self, tensor: torch.Tensor, view: View) -> None:

@@ -24,6 +24,7 @@ from compiler.graph.metadata import Metadata
 from compiler.graph.operators import HasLowering, aten, map_leaves
 from compiler.graph.recorder import Recorder
 from compiler.graph.unsupported import Unsupported
+from compiler.graph.written_out_attention import AttentionFinder
 
 _NOWHERE: Place = {"location": None, "module": "", "origin": None}
 
@@ -139,6 +140,7 @@ class Trace:
 
     def _run(self, captured: fx.GraphModule, inputs: list[Any]) -> list[Any]:
         values: dict[fx.Node, Any] = dict(zip(captured.graph.find_nodes(op="placeholder"), inputs))
+        attention = AttentionFinder(captured.graph, lambda tensor: self.recorder.view_of(tensor).memory.contents)
         for node in captured.graph.nodes:
             if node.op == "placeholder":
                 continue
@@ -150,6 +152,7 @@ class Trace:
             self._here = _place_of(node)
             self._places.append(self._here)
             values[node] = self._evaluate(captured, node, args, kwargs)
+            values[node] = attention.result_of(node, values)
         raise Unsupported("the captured graph has no output")
 
     def _evaluate(self, captured: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:

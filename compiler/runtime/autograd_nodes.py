@@ -21,6 +21,7 @@ from compiler.bridge import engine
 from compiler.graph.joint import Request, Saved
 from compiler.graph.roots import Root
 from compiler.graph.symbols import Symbols
+from compiler.records.errors import RaisedAfterGraph
 from compiler.runtime.backward import CompiledBackwards, EagerBackward, Gradients, Snapshot
 from compiler.runtime.boundary import Epilogue
 
@@ -61,27 +62,31 @@ class DifferentiableGraph:
     def __call__(self, *arguments: Any, epilogue: Epilogue | None = None) -> list[Any]:
         call = _Call(self, self.symbols.read(arguments), self.eager.snapshot(arguments))
         outputs = self.forward(*arguments)
-        # A detached alias shares the version counter, and a node that keeps one makes no cycle with its own output.
-        saved = [
-            arguments[item.index]
-            if item.source == "input"
-            else outputs[item.index].detach()
-            if item.index < self.result_count
-            else outputs[item.index]
-            for item in self.saved
-        ]
+        saved = [self._tensor_for(item, arguments, outputs) for item in self.saved]
         results = list(outputs[: self.result_count])
         if epilogue is not None:
             epilogue.begin(results)
-        with torch.enable_grad():
-            if len(self.roots) == 1:
-                (root,) = self.roots
-                assert root.result is not None
-                inputs = [arguments[position] for position in root.inputs]
-                results[root.result] = CompiledGraph.apply((call, _unviewed(results[root.result]), saved), *inputs)
-            else:
-                self._link(call, arguments, results, saved, epilogue)
+        try:
+            with torch.enable_grad():
+                if len(self.roots) == 1:
+                    self._attach(call, arguments, results, saved)
+                else:
+                    self._link(call, arguments, results, saved, epilogue)
+        except Exception as error:  # A hook on saved tensors may raise: `checkpoint` ends a recomputation so.
+            raise RaisedAfterGraph("saving tensors for the backward pass failed") from error
         return results
+
+    def _tensor_for(self, item: Saved, arguments: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
+        """A detached alias shares the version counter, and a node that keeps one makes no cycle with its output."""
+        if item.source == "input":
+            return arguments[item.index]
+        return outputs[item.index].detach() if item.index < self.result_count else outputs[item.index]
+
+    def _attach(self, call: "_Call", arguments: Sequence[Any], results: list[Any], saved: list[Any]) -> None:
+        (root,) = self.roots
+        assert root.result is not None
+        inputs = [arguments[position] for position in root.inputs]
+        results[root.result] = CompiledGraph.apply((call, _unviewed(results[root.result]), saved), *inputs)
 
     def _link(
         self, call: "_Call", arguments: Sequence[Any], results: list[Any], saved: list[Any], epilogue: Epilogue | None
@@ -134,6 +139,7 @@ class _Pass:
     tangents: dict[int, torch.Tensor] = field(default_factory=dict)
     saved: dict[int, torch.Tensor] = field(default_factory=dict)
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    visited: set[int] = field(default_factory=set)  # the roots whose nodes have run
 
     def accumulate(self, positions: Sequence[int], gradients: Gradients) -> None:
         for position, gradient in zip(positions, gradients):
@@ -171,6 +177,11 @@ class _Call:
         """A pass for chosen tensors does not tell which, so any of `roots` may be among them."""
         hooked = any(getattr(self.nodes[root](), "hooked", False) for root in roots & self.nodes.keys())
         return hooked or any(self.watches[root].is_observed() for root in roots) or not engine.pass_reaches(self.probe)
+
+    def has_heard_from_all(self, gathered: _Pass) -> bool:
+        """Whether no other result node is going to run in this pass."""
+        others = (node() for root, node in self.nodes.items() if root not in gathered.visited)
+        return not any(node is not None and engine.pass_reaches(node) for node in others)
 
     def differentiate(
         self, request: Request, tangents: list[torch.Tensor], saved: dict[int, Any], last_use: bool
@@ -226,6 +237,7 @@ class CompiledResult(torch.autograd.Function):
         call, graph, gathered = ctx.call, ctx.call.graph, ctx.call.current_pass()
         root, passed_on = graph.roots[ctx.root], list[Any]()
         gathered.saved.update(zip(graph.held[ctx.root], ctx.saved_tensors))
+        gathered.visited.add(ctx.root)
         if tangent is not None and root.roots and call.is_awaited(root.upstream):
             saved = gathered.saved | _saved_upstream(call, root)
             gradients = call.differentiate(Request((ctx.root,), root.roots), [tangent], saved, last_use=False)
@@ -263,7 +275,7 @@ class CompiledInputs(torch.autograd.Function):
         if gathered.tangents:
             request = Request(tuple(sorted(gathered.tangents)))
             tangents = [gathered.tangents.pop(root) for root in request.defined]
-            gradients = call.differentiate(request, tangents, gathered.saved, last_use=False)
+            gradients = call.differentiate(request, tangents, gathered.saved, call.has_heard_from_all(gathered))
             gathered.accumulate(call.graph.input_positions, gradients)
         return (None, *(gathered.gradients.pop(position, None) for position in ctx.positions))
 

@@ -1,0 +1,119 @@
+"""Small models of many architectures, trained side by side with eager in float64 with dropout off.
+
+As a script (`make training`) it trains every one of them, or those that are named.
+"""
+
+import copy
+import sys
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import compiler
+
+STEPS = 20
+FOR_LIBRARIES = ("mm", "convolution", "attention")
+
+
+def _classifier(model, side=32):
+    return (
+        model,
+        lambda model, x, y: F.cross_entropy(model(x), y),
+        (torch.randn(4, 3, side, side).double(), torch.randint(10, (4,))),
+    )
+
+
+def _torchvision(name, **options):
+    import torchvision
+
+    return _classifier(torchvision.models.get_model(name, num_classes=10, **options))
+
+
+def _small_resnet():
+    from torchvision.models.resnet import BasicBlock, ResNet
+
+    model = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=10)
+    model.layer3 = model.layer4 = torch.nn.Identity()
+    model.fc = torch.nn.Linear(128, 10)
+    return _classifier(model, side=16)
+
+
+def _timm(name, **options):
+    import timm
+
+    return _classifier(timm.create_model(name, num_classes=10, **options))
+
+
+def _text(kind, head="AutoModelForCausalLM", **config):
+    import transformers
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    settings = transformers.AutoConfig.for_model(kind, **sizes, bos_token_id=0, eos_token_id=0, **config)
+    for name in [name for name, value in vars(settings).items() if "drop" in name and isinstance(value, float)]:
+        setattr(settings, name, 0.0)
+    model = getattr(transformers, head).from_config(settings)
+    return model, lambda model, ids: model(input_ids=ids, labels=ids).loss, (torch.randint(64, (2, 16)),)
+
+
+MODELS = {
+    "resnet": _small_resnet,
+    "gpt2": partial(_text, "gpt2"),
+    "llama": partial(_text, "llama", num_key_value_heads=2, intermediate_size=48),
+    "bert": partial(_text, "bert", "AutoModelForMaskedLM", intermediate_size=48),
+    "gpt_neox": partial(_text, "gpt_neox", intermediate_size=48),
+    "t5": partial(
+        _text, "t5", "AutoModelForSeq2SeqLM", d_ff=48, d_kv=8, num_decoder_layers=2, decoder_start_token_id=0
+    ),
+    "shufflenet": partial(_torchvision, "shufflenet_v2_x0_5"),
+    "squeezenet": partial(_torchvision, "squeezenet1_1", dropout=0.0),
+    "mobilenet_v3": partial(_torchvision, "mobilenet_v3_small", dropout=0.0),
+    "vit": partial(_timm, "vit_tiny_patch16_224", img_size=32, depth=2),
+    "convnext": partial(_timm, "convnext_atto", depths=(1, 1, 1, 1)),
+    "swin": partial(
+        _timm,
+        "swin_tiny_patch4_window7_224",
+        img_size=32,
+        window_size=4,
+        depths=(2, 1),
+        num_heads=(3, 6),
+        drop_path_rate=0.0,
+    ),
+}
+
+
+def _train(model, loss_of, batch):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9), []
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        losses.append(loss_of(model, *batch))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def assert_follows_eager(build):
+    torch.manual_seed(0)
+    model, loss_of, batch = build()
+    model.double().train()
+    twin, fast = copy.deepcopy(model), compiler.compile(loss_of, fullgraph=True)
+    got, want = _train(twin, fast, batch), _train(model, loss_of, batch)
+    torch.testing.assert_close(got, want)
+    assert want[-1] < want[0]
+    report = compiler.report(fast)
+    assert report.table("uncompiled") == []
+    assert [row["phase"] for row in report.table("graphs")] == ["forward", "backward"]
+    calls = {row["op"] for row in report.table("library_calls")}
+    assert [op for op in calls if not any(word in op for word in FOR_LIBRARIES)] == []
+
+
+if __name__ == "__main__":
+    failed = 0
+    for name in sys.argv[1:] or MODELS:
+        try:
+            assert_follows_eager(MODELS[name])
+            print(f"{name}: follows eager", flush=True)
+        except Exception as error:
+            failed += 1
+            print(f"{name}: {type(error).__name__}: {error}", flush=True)
+    sys.exit(failed > 0)
