@@ -1,7 +1,7 @@
 """Chooses a Triton kernel's block and warps, and sweeps them on a chip to find what stops a spill."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from compiler.codegen.triton.tiling import default_warps
 from compiler.records.options import LARGEST_BLOCK, LAUNCH_SETTINGS
 from compiler.records.tables import Row
 from compiler.toolchain.chips import Chip
-from compiler.toolchain.gpu_builds import GpuBuild, build_for_chip
+from compiler.toolchain.gpu_builds import GpuBuild, build_for_chip, disassemble
 from compiler.toolchain.gpu_listings import annotated
 
 # What the autotuner tries: a name, and factors for the default block and the default warps.
@@ -57,6 +57,7 @@ class Trial:
     variant: Variant
     build: GpuBuild
     chip: Chip
+    _listings: dict[str, str] = field(default_factory=dict)
 
     def figures(self) -> Row:
         build = self.build
@@ -71,9 +72,13 @@ class Trial:
             "limit": occupancy.limit,
         }
 
-    @cached_property
     def listings(self) -> dict[str, str]:
-        return {form: annotated(form, text, self.variant.places) for form, text in self.build.listings.items()}
+        """Each form of the code, with comments that name the user's lines."""
+        if not self._listings:
+            forms = self.build.listings
+            forms = forms | {"sass": disassemble(forms["ptx"], self.chip)} if "ptx" in forms else forms
+            self._listings.update({form: annotated(form, text, self.variant.places) for form, text in forms.items()})
+        return self._listings
 
 
 class OnChip:
@@ -97,7 +102,7 @@ class OnChip:
             **chosen.figures(),
             "suggested_launch": remedy.setting.launch if remedy and remedy is not chosen else None,
             "sweep": self._tried() if spilled or len(self._trials) > 1 else None,
-            **chosen.listings,
+            **chosen.listings(),
         }
 
     def sweep(self) -> list[Row]:

@@ -1,7 +1,9 @@
 """Generates the Triton for a schedule, and either makes it run or only describes it for a chip."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +21,7 @@ from compiler.runtime.triton_launchers import in_interpreter, launcher, on_gpu
 from compiler.schedule.kernel import Kernel, Schedule
 from compiler.schedule.target import GPU, Target
 from compiler.toolchain.chips import KNOWN_CHIPS, Chip, chip_of
-from compiler.toolchain.cpp import find_compiler
+from compiler.toolchain.cpp import find_compiler, usable_cores
 
 # The interpreter has no warps. Its kernels are written as for this chip, so that it tests what a GPU would run.
 INTERPRETED_CHIP = KNOWN_CHIPS["sm_90"]
@@ -44,6 +46,7 @@ def build_triton(schedule: Schedule, variants: Mapping[Kernel, int] | None = Non
         if on_cpu := [kernel for kernel in kernels if kernel.device.type == "cpu"]:
             built = build_cpp(replace(schedule, steps=[*on_cpu]))
         kernels = [kernel for kernel in kernels if kernel.device.type != "cpu"]
+    batch: list[OnChip] = []
     taken = [kernel.name for kernel in built.kernels]
     for function in generate(schedule.program, kernels, torch.are_deterministic_algorithms_enabled(), taken):
         device = function.kernels[0].device
@@ -53,7 +56,7 @@ def build_triton(schedule: Schedule, variants: Mapping[Kernel, int] | None = Non
             built.cached = False
         else:
             chip = chip_of(device)
-            kernel = _for_chip(function, chip, stated, (variants or {}).get(function.kernels[0], 0))
+            kernel = _for_chip(function, chip, stated, batch, (variants or {}).get(function.kernels[0], 0))
             assert kernel.on_chip is not None
             chosen = kernel.on_chip.chosen
             starter = partial(on_gpu, device, chip, chosen.setting.num_warps, chosen.setting.num_stages)
@@ -69,7 +72,8 @@ def build_triton(schedule: Schedule, variants: Mapping[Kernel, int] | None = Non
 def describe_for_chip(schedule: Schedule, chip: Chip, launch: Mapping[str, Any] | None) -> list[BuiltKernel]:
     """Kernels that never run here. Each is built when its row is first read."""
     functions = generate(schedule.program, schedule.kernels, torch.are_deterministic_algorithms_enabled())
-    return [_for_chip(function, chip, stated_for(function.name, launch)) for function in functions]
+    batch: list[OnChip] = []
+    return [_for_chip(function, chip, stated_for(function.name, launch), batch) for function in functions]
 
 
 def _interpreted(function: TritonFunction, stated: Mapping[str, int]) -> TritonKernel:
@@ -85,25 +89,41 @@ def _interpreted(function: TritonFunction, stated: Mapping[str, int]) -> TritonK
     )
 
 
-def _for_chip(function: TritonFunction, chip: Chip, stated: Mapping[str, int], variant: int = 0) -> TritonKernel:
+def _for_chip(
+    function: TritonFunction, chip: Chip, stated: Mapping[str, int], batch: list[OnChip], variant: int = 0
+) -> TritonKernel:
+    """It joins `batch`, the kernels that are all built when the first of their rows is read."""
     first = first_setting(function, stated, chip, variant)
     on_chip = OnChip(function, chip, first, is_stated=bool(stated))
+    batch.append(on_chip)
     return TritonKernel(
         function.name,
         chip.name,
         function.write(first.block, first.num_stages).source,
         function.kernels,
-        resources=partial(_cells, on_chip),
-        assembly=lambda: on_chip.chosen.listings,
+        resources=partial(_cells, on_chip, batch),
+        assembly=lambda: on_chip.chosen.listings(),
         written=lambda: (on_chip.chosen.variant, on_chip.chosen.setting),
         on_chip=on_chip,
     )
 
 
-def _cells(on_chip: OnChip) -> Row:
+def _cells(on_chip: OnChip, batch: list[OnChip]) -> Row:
     """One kernel that does not build leaves its figures unknown, and the rest of the report readable."""
+    _build_ahead(batch)
     try:
         return on_chip.cells()
     except ToolchainError as error:
         warnings.warn(str(error), CompilerWarning, stacklevel=2)
         return {"error": str(error)}
+
+
+def _build_ahead(batch: list[OnChip]) -> None:
+    """Triton builds one kernel at a time. The disassembler, which takes longer, runs beside it on the other cores."""
+    if not batch:
+        return
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        while batch:
+            on_chip = batch.pop()
+            with contextlib.suppress(ToolchainError):  # its own row reports that
+                pool.submit(on_chip.chosen.listings)

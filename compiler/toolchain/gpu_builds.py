@@ -10,15 +10,17 @@ import re
 import subprocess
 import tempfile
 import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from compiler.records.errors import ToolchainError
 from compiler.toolchain import cache
 from compiler.toolchain.chips import Chip
 from compiler.toolchain.triton_source import TRITON_LOCK, Parameter, TritonSource, triton_version
 
-FORMAT = 1
+FORMAT = 2
 _SUFFIX = ".gpu.z"
 _ERROR_LINES = 20
 
@@ -28,7 +30,7 @@ class GpuBuild:
     registers: int  # of one thread
     spill_bytes: int  # that one thread stores
     shared_bytes: int  # of one block
-    listings: dict[str, str]  # "ttir", "ttgir", and "ptx" and "sass", or "amdgcn"
+    listings: dict[str, str]  # "ttir", "ttgir", and "ptx" or "amdgcn"
     cached: bool = False
 
 
@@ -36,14 +38,34 @@ def build_for_chip(source: TritonSource, chip: Chip, num_warps: int, num_stages:
     options = {"num_warps": num_warps, "num_stages": num_stages}
     facts = [_facts(parameter, chip) for parameter in source.parameters]
     types = {parameter.name: parameter.type for parameter in source.parameters}
-    key = cache.key("triton", FORMAT, triton_version(), chip.name, source.text, types, facts, options)
+    fields, cached = _remember(
+        lambda: asdict(_build(source, chip, types, facts, options)), chip.name, source.text, types, facts, options
+    )
+    return GpuBuild(**fields | {"cached": cached})
+
+
+def disassemble(ptx: str, chip: Chip) -> str:
+    """The SASS. It is a step of its own because the disassembler takes 0.4 s to start, twice as long as a build."""
+
+    def run() -> str:
+        from compiler.bridge.triton_compiler import nvdisasm_command
+
+        with _assembled(ptx, chip) as (folder, _):
+            return _run([*nvdisasm_command(), "kernel.cubin"], folder)
+
+    return _remember(run, "sass", chip.name, ptx)[0]
+
+
+def _remember(make: Callable[[], Any], *parts: object) -> tuple[Any, bool]:
+    """As `cache.remember`, but compressed: listings shrink to a tenth."""
+    key = cache.key("triton", FORMAT, triton_version(), *parts)
     with contextlib.suppress(OSError):  # another process may evict it between the two steps
         if stored := cache.get_file(key, _SUFFIX):
-            return GpuBuild(**json.loads(zlib.decompress(stored.read_bytes())) | {"cached": True})
-    build = _build(source, chip, types, facts, options)
+            return json.loads(zlib.decompress(stored.read_bytes())), True
+    value = make()
     with contextlib.suppress(ToolchainError):
-        cache.put_file(key, _SUFFIX, zlib.compress(json.dumps(asdict(build)).encode()))
-    return build
+        cache.put_file(key, _SUFFIX, zlib.compress(json.dumps(value).encode()))
+    return value, False
 
 
 def _facts(parameter: Parameter, chip: Chip) -> list[str]:
@@ -57,29 +79,40 @@ def _build(
 ) -> GpuBuild:
     from compiler.bridge import triton_compiler
 
-    scratch = next(cache.scratch_places(), None)
     # The launch on an attached chip finds this very build in Triton's own cache.
-    keeping = contextlib.nullcontext() if chip.attached else triton_compiler.passing_cache(scratch)
-    with TRITON_LOCK, keeping:
-        try:
+    keeping = contextlib.nullcontext() if chip.attached else triton_compiler.passing_cache(_scratch_place())
+    try:
+        with TRITON_LOCK, keeping:
             target = triton_compiler.target_of(chip.name, chip.warp_size)
             forms, shared_bytes = triton_compiler.compile_for(target, source.load(), types, facts, options)
-        except Exception as error:
-            raise ToolchainError(f"Triton could not build {source.name} for {chip.name}: {error}") from error
+    except Exception as error:
+        raise ToolchainError(f"Triton could not build {source.name} for {chip.name}: {error}") from error
     listings = {form: forms[form] for form in ("ttir", "ttgir", "ptx", "amdgcn") if form in forms}
     if chip.is_amd:
-        registers, spilled = (
-            _figure(rf"\.{name}:\s*(\d+)", forms["amdgcn"]) for name in ("vgpr_count", "vgpr_spill_count")
-        )
-        return GpuBuild(registers, 4 * spilled, shared_bytes, listings)
-    with tempfile.TemporaryDirectory(prefix="compile-explorer-", dir=scratch) as folder:
-        Path(folder, "kernel.ptx").write_text(forms["ptx"], encoding="utf-8")
-        log = _run([*triton_compiler.ptxas_command(chip.name), "kernel.ptx", "-o", "kernel.cubin"], folder)
-        listings["sass"] = _run([*triton_compiler.nvdisasm_command(), "kernel.cubin"], folder)
-    own = log[log.index(f"Function properties for {source.name}") :]
-    return GpuBuild(
-        _figure(r"Used (\d+) registers", own), _figure(r"(\d+) bytes spill stores", own), shared_bytes, listings
-    )
+        registers = _figure(r"\.vgpr_count:\s*(\d+)", forms["amdgcn"])
+        spill_bytes = 4 * _figure(r"\.vgpr_spill_count:\s*(\d+)", forms["amdgcn"])
+    else:
+        with _assembled(forms["ptx"], chip) as (_, log):
+            own = log.partition(f"Function properties for {source.name}")[2]
+        registers, spill_bytes = _figure(r"Used (\d+) registers", own), _figure(r"(\d+) bytes spill stores", own)
+    return GpuBuild(registers, spill_bytes, shared_bytes, listings)
+
+
+@contextlib.contextmanager
+def _assembled(ptx: str, chip: Chip) -> Iterator[tuple[str, str]]:
+    """A folder that holds kernel.cubin, and what the assembler said."""
+    from compiler.bridge.triton_compiler import ptxas_command
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="compile-explorer-", dir=_scratch_place()) as folder:
+            Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+            yield folder, _run([*ptxas_command(chip.name), "kernel.ptx", "-o", "kernel.cubin"], folder)
+    except OSError as error:
+        raise ToolchainError(f"cannot assemble PTX in a temporary folder: {error}") from error
+
+
+def _scratch_place() -> str | None:
+    return next(cache.scratch_places(), None)
 
 
 def _run(command: list[str], folder: str) -> str:

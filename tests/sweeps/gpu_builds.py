@@ -30,14 +30,24 @@ def schedules_of(name):
     return [schedule_program(lower_graph(program.graph), GPU) for program in programs]
 
 
-def fault_of(row, folder):
-    if row.get("error"):
-        return row["error"]
-    if row["spill_bytes"]:
-        return f"it spills {row['spill_bytes']} bytes with its default setting"
-    if "ptx" in row and (figures := ptxas_figures(row, folder)) != (row["registers"], row["spill_bytes"]):
-        return f"the row has {row['registers']} registers and no spill, but ptxas prints {figures}"
+def fault_of(trial, folder):
+    build = trial.build
+    if build.spill_bytes:
+        return f"it spills {build.spill_bytes} bytes with its default setting"
+    if "ptx" in build.listings:
+        printed = ptxas_figures({"target": trial.chip.name, "ptx": build.listings["ptx"]}, folder)
+        if printed != (build.registers, build.spill_bytes):
+            return f"it has {build.registers} registers and no spill, but ptxas prints {printed}"
     return None
+
+
+def check(name, schedules, chip, folder):
+    """Gives the number of faults. A kernel that does not build raises."""
+    kernels = [each for schedule in schedules for each in describe_for_chip(schedule, KNOWN_CHIPS[chip], None)]
+    faults = {kernel.name: fault for kernel in kernels if (fault := fault_of(kernel.on_chip.chosen, folder))}
+    most = max(kernel.on_chip.chosen.build.registers for kernel in kernels)
+    print(f"{name:22}{chip:8}{len(kernels):4} kernels, at most {most:3} registers", faults or "", flush=True)
+    return len(faults)
 
 
 def main():
@@ -48,20 +58,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.workloads:
             schedules = schedules_of(name)
-            for chip in arguments.chips:
-                kernels = (
-                    each for schedule in schedules for each in describe_for_chip(schedule, KNOWN_CHIPS[chip], None)
-                )
-                rows = [kernel.row() for kernel in kernels]
-                for row in rows:
-                    if fault := fault_of(row, Path(folder)):
-                        faults += 1
-                        print(f"FAULT {name} {chip} {row['name']}: {fault}")
-                most, moved = max(row["registers"] or 0 for row in rows), sum(bool(row.get("sweep")) for row in rows)
-                print(
-                    f"{name:22}{chip:8}{len(rows):4} kernels, at most {most:3} registers, {moved} moved off a spill",
-                    flush=True,
-                )
+            faults += sum(check(name, schedules, chip, Path(folder)) for chip in arguments.chips)
     sys.exit(f"{faults} faults" if faults else 0)
 
 
