@@ -90,7 +90,8 @@ def _can_fold(node: fx.Node) -> bool:
 
 def _worth_keeping(graph: fx.Graph, known: Mapping[fx.Node, bool], weights: Mapping[fx.Node, Any]) -> set[fx.Node]:
     """The values made from weights that the rest of the graph reads, directly or through views."""
-    wanted, passed_through = set(), set()
+    wanted: set[fx.Node] = set()
+    passed_through: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if known.get(node) and any(user not in known or user in passed_through for user in node.users):
             is_one_tensor = isinstance(node.meta["val"], torch.Tensor)

@@ -202,7 +202,12 @@ def _overflow_name(process: int) -> str:
 def _overflow_folder(parent: str, process: int) -> Path:
     place = Path(parent, _overflow_name(process))
     place.mkdir(mode=0o700)
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(place, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # a forked child must leave its parent's folder alone
+            shutil.rmtree(place, ignore_errors=True)
+
     return place
 
 

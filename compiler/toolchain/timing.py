@@ -45,7 +45,8 @@ extern "C" float multiply_add(long steps, float factor, int* threads) {
 def samples(call: Callable[[], object], budget_seconds: float = 0.05) -> list[float]:
     """Seconds for one call, sampled for about `budget_seconds` after a call that warms up."""
     call()
-    repeats, taken = 1, []
+    repeats = 1
+    taken: list[float] = []
     deadline = time.perf_counter() + budget_seconds
     while len(taken) < _FEWEST_SAMPLES or time.perf_counter() < deadline:
         start = time.perf_counter()

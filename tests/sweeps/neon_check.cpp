@@ -39,7 +39,8 @@ const ce::EpilogueArguments no_epilogue{nullptr, nullptr, nullptr, nullptr, null
 
 void check_matmul(const char* name, int (*routine)(const ce::MatmulArguments*), long m, long k, long n) {
   Floats a = random_floats(m * k), b = random_floats(n * k), c(m * n);
-  const ce::MatmulArguments of{1, m, k, n, {c.data(), 0, n, 1}, {a.data(), 0, k, 1}, {b.data(), 0, 1, k}, 0, no_epilogue};
+  const ce::BatchOfMatrices output{c.data(), 0, n, 1}, left{a.data(), 0, k, 1}, right{b.data(), 0, 1, k};
+  const ce::MatmulArguments of{1, m, k, n, output, left, right, 0, no_epilogue};
   double worst = routine(&of);
   for (long i = 0; i < m * n; ++i) {
     double sum = 0;

@@ -1,7 +1,8 @@
 // Elementary functions on vectors of float or double: 2 to 16 lanes that fit one register.
 //
 // Each is within 4 ulp of the exact result, and treats NaN, infinities, signed zero and subnormals as eager does.
-// Rare functions, and most on doubles, go lane by lane through libm. The coefficients come from tests/sweeps/fit_elementary.py.
+// Rare functions, and most on doubles, go lane by lane through libm.
+// The coefficients come from tests/sweeps/fit_elementary.py.
 // No system header is included: immintrin.h alone takes longer to parse than a kernel takes to build.
 
 namespace ce {
@@ -168,7 +169,7 @@ CE_FUNCTION expm1_in_range(V x) {
   return fma(expm1_near_zero(r), power, power - 1);
 }
 
-// For doubles: e^r - 1, where x = n ln 2 + r. Also gives two factors whose product is 2^n, even beyond the range of one.
+// For doubles: e^r - 1, where x = n ln 2 + r. Also gives 2^n as two factors, since it may be out of range.
 CE_FUNCTION reduced_expm1_of_double(V x, V& low, V& high) {
   const V biased = fma(x, all<V>(log2e), all<V>(0x1.8p52 + 2046)), n = biased - (0x1.8p52 + 2046);
   const V r = fma(n, all<V>(-0x1.a39ef35793c76p-33), fma(n, all<V>(-0x1.62e42feep-1), x));
@@ -237,18 +238,23 @@ CE_FUNCTION asin_reduced(V a) {
 // erf of a in [0, 3.875), from sixteen polynomials. Each coefficient is one permute of a register.
 CE_FUNCTION erf_by_table(V a) {
   static constexpr V table[6] = {
-      {0.0f, 0.2763264f, 0.5204999f, 0.71115565f, 0.8427008f, 0.92290014f, 0.96610516f, 0.9866717f,
-       0.9953223f, 0.9985373f, 0.999593f, 0.9998994f, 0.9999779f, 0.9999957f, 0.9999993f, 0.9999999f},
+      {0.0f, 0.2763264f, 0.5204999f, 0.71115565f, 0.8427008f, 0.92290014f, 0.96610516f, 0.9866717f, 0.9953223f,
+       0.9985373f, 0.999593f, 0.9998994f, 0.9999779f, 0.9999957f, 0.9999993f, 0.9999999f},
       {1.1283792f, 1.0600142f, 0.87878263f, 0.6429311f, 0.4151075f, 0.23652112f, 0.11893029f, 0.052774996f,
-       0.020666987f, 0.0071423193f, 0.002178284f, 0.0005862773f, 0.00013925305f, 2.9189026e-05f, 5.3994268e-06f, 1.051488e-06f},
+       0.020666987f, 0.0071423193f, 0.002178284f, 0.0005862773f, 0.00013925305f, 2.9189026e-05f, 5.3994268e-06f,
+       1.051488e-06f},
       {-1.4657645e-05f, -0.264999f, -0.43938842f, -0.4822046f, -0.4151012f, -0.29565987f, -0.1784061f, -0.09236493f,
-       -0.041345287f, -0.016079353f, -0.0054308325f, -0.0016167931f, -0.00040602268f, -0.00010056915f, -3.3093915e-05f, 1.0339459e-05f},
+       -0.041345287f, -0.016079353f, -0.0054308325f, -0.0016167931f, -0.00040602268f, -0.00010056915f,
+       -3.3093915e-05f, 1.0339459e-05f},
       {-0.3755479f, -0.3091977f, -0.14648037f, 0.026774058f, 0.13837104f, 0.16753395f, 0.13875219f, 0.09015779f,
-       0.04822297f, 0.021724533f, 0.008350069f, 0.0027603f, 0.00078905374f, 0.0001957885f, 4.2288306e-05f, 7.967619e-06f},
+       0.04822297f, 0.021724533f, 0.008350069f, 0.0027603f, 0.00078905374f, 0.0001957885f, 4.2288306e-05f,
+       7.967619e-06f},
       {-0.0072885533f, 0.12609287f, 0.18212776f, 0.15066849f, 0.06885349f, -0.00528653f, -0.043615215f, -0.047406543f,
-       -0.033713885f, -0.018544458f, -0.009617338f, -0.0029943564f, -0.001806388f, 7.405231e-05f, 0.0008387335f, -0.000886584f},
+       -0.033713885f, -0.018544458f, -0.009617338f, -0.0029943564f, -0.001806388f, 7.405231e-05f, 0.0008387335f,
+       -0.000886584f},
       {0.14120135f, 0.08113457f, 0.0083299f, -0.052082676f, -0.06905891f, -0.047003124f, -0.014937087f, 0.0065022684f,
-       0.013032393f, 0.010647667f, 0.00612734f, 0.0027714495f, 0.001025632f, 0.00031781444f, 8.349112e-05f, 1.8754425e-05f},
+       0.013032393f, 0.010647667f, 0.00612734f, 0.0027714495f, 0.001025632f, 0.00031781444f, 8.349112e-05f,
+       1.8754425e-05f},
   };
   const V nearest = a + rounder / 4, t = a - (nearest - rounder / 4);
   V sum, coefficient;

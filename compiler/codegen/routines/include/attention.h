@@ -48,7 +48,7 @@ extern "C" int ce_attention(const ce::AttentionArguments* arguments) {
   const Panels key_shape{nullptr, of.key_size, of.keys}, value_shape{nullptr, of.keys, of.value_size};
   const long stride = score_stride(of.keys), blocks = ceil_div(of.queries, query_block);
   const long floats = of.longest() + key_shape.floats() + value_shape.floats() + query_block * stride;
-  return parallel_with_scratch(of.work() > work_worth_threads, floats, [&](int thread, int threads, float* scratch) {
+  return parallel_with_scratch(of.work(), floats, [&](int thread, int threads, float* scratch) {
     const Panels keys{scratch + of.longest(), of.key_size, of.keys};
     const Panels values{keys.data + keys.floats(), of.keys, of.value_size};
     const Matrix scores{values.data + values.floats(), stride, 1};

@@ -34,9 +34,8 @@ CE_OUT_OF_LINE void softmax_gradient(const AttentionArguments& of, long batch, l
   for (; key < columns; key += lanes) store(scores + key, Vec{}), store(gradients + key, Vec{});
 }
 
-CE_OUT_OF_LINE void clear(Matrix matrix, long rows, long columns) {
-  for (long row = 0; row < rows; ++row)
-    for (long i = 0; i < columns; i += lanes) FirstLanes(columns - i).store((float*)matrix.from(row, 0).data + i, Vec{});
+CE_INLINE void clear(Matrix matrix, long rows, long columns) {
+  for (long row = 0; row < rows; ++row) clear((float*)matrix.from(row, 0).data, columns);
 }
 
 }  // namespace ce
@@ -48,14 +47,15 @@ extern "C" int ce_attention_backward(const ce::AttentionGradientArguments* argum
   const long key_width = round_up(of.key_size, 16), value_width = round_up(of.value_size, 16);
   const long floats = of.longest() + stride * (2 * key_width + value_width) +
                       gradient_block * (2 * stride + key_width + 2 * value_width);
-  return parallel_with_scratch(of.work() > work_worth_threads, floats, [&](int thread, int threads, float* scratch) {
+  return parallel_with_scratch(of.work(), floats, [&](int thread, int threads, float* scratch) {
     int* const offsets = (int*)scratch;
     const Panels keys_across{scratch + of.longest(), of.key_size, of.keys};
     const Panels values_across{keys_across.data + keys_across.floats(), of.value_size, of.keys};
     const Panels keys{values_across.data + values_across.floats(), of.keys, of.key_size};
     float *const scores = keys.data + keys.floats(), *const gradients = scores + gradient_block * stride;
-    float *const incoming = gradients + gradient_block * stride, *const packed = incoming + gradient_block * value_width;
-    const Matrix weights{scores, stride, 1}, score_gradients{gradients, stride, 1};
+    float* const incoming = gradients + gradient_block * stride;
+    float* const packed = incoming + gradient_block * value_width;
+    const Matrix weights{scores, stride, 1}, score_gradient{gradients, stride, 1};
     const Matrix output_gradient{incoming, value_width, 1};
 
     const Range tasks = share(of.batches * of.key_heads, thread, threads);
@@ -75,16 +75,16 @@ extern "C" int ce_attention_backward(const ce::AttentionGradientArguments* argum
           const Matrix query = of.query.of(batch, head).from(first, 0);
           pack(incoming, value_width, arguments->output_gradient.of(batch, head).from(first, 0), rows, of.value_size);
           multiply(weights, query, keys_across, rows, of.key_size, seen, false, nullptr, offsets);
-          multiply(score_gradients, output_gradient, values_across, rows, of.value_size, seen, false, nullptr, offsets);
+          multiply(score_gradient, output_gradient, values_across, rows, of.value_size, seen, false, nullptr, offsets);
           for (long r = 0; r < rows; ++r)
             softmax_gradient(of, batch, head, first + r, scores + r * stride, gradients + r * stride, seen,
                              incoming + r * value_width);
           const Matrix query_gradient = arguments->query_gradient.of(batch, head).from(first, 0);
-          multiply(query_gradient, score_gradients, keys, rows, seen, of.key_size, false, nullptr, offsets);
+          multiply(query_gradient, score_gradient, keys, rows, seen, of.key_size, false, nullptr, offsets);
 
           const Panels queries{packed, rows, of.key_size}, outputs{packed, rows, of.value_size};
           queries.fill(query);
-          multiply(key_gradient, score_gradients.transposed(), queries, seen, rows, of.key_size, true, nullptr, offsets);
+          multiply(key_gradient, score_gradient.transposed(), queries, seen, rows, of.key_size, true, nullptr, offsets);
           outputs.fill(output_gradient);
           multiply(value_gradient, weights.transposed(), outputs, seen, rows, of.value_size, true, nullptr, offsets);
         }

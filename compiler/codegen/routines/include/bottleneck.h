@@ -68,9 +68,9 @@ class Bottleneck {
         after(of.after, channels, of.after.outer_channels, of.depthwise.output.data,
               memory + Pointwise::floats(of.before, of.before.outer_channels, channels)) {}
 
-  CE_INLINE Status run(bool worthwhile) const {
+  CE_INLINE Status run(double work) const {
     const long floats = wide_floats + band * across.outputs * channels;
-    return parallel_with_scratch(worthwhile, floats, [&](int thread, int threads, float* scratch) {
+    return parallel_with_scratch(work, floats, [&](int thread, int threads, float* scratch) {
       const Range own = share(of.depthwise.images * down.outputs, thread, threads);
       for (long image = own.begin / down.outputs; image * down.outputs < own.end; ++image) {
         const long first = image * down.outputs;
@@ -124,9 +124,9 @@ CE_OUT_OF_LINE Status run_depthwise(const DepthwiseArguments& of, Channelwise::R
   const Scratch shared(own + others, Scratch::shared_slot);
   if (!shared.data()) return out_of_memory;
   const Channelwise depthwise(of.depthwise, sliding, shared.data());
-  const bool worthwhile = 4.0 * of.depthwise.pixels() * channels * of.depthwise.taps() > work_worth_threads;
-  if (others) return Bottleneck(of, depthwise, shared.data() + own).run(worthwhile);
-  depthwise.run_alone(worthwhile);
+  const double work = 4.0 * of.depthwise.pixels() * channels * of.depthwise.taps();  // it runs at a quarter of peak
+  if (others) return Bottleneck(of, depthwise, shared.data() + own).run(work);
+  depthwise.run_alone(work > work_worth_threads);
   return done;
 }
 

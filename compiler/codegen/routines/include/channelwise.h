@@ -122,7 +122,8 @@ class Channelwise {
     const long tap_row = down.dilation * of.input.row_stride, tap_column = across.dilation * of.input.column_stride;
     const long step = across.stride * of.input.column_stride, output_step = of.output.column_stride;
     const long channels = of.groups, filter_row = across.taps * tap_floats, filter_column = tap_floats;
-    const float* corner = of.input.at(image, 0, row * down.stride - down.padding, column * across.stride - across.padding);
+    const long top = row * down.stride - down.padding, left = column * across.stride - across.padding;
+    const float* corner = of.input.at(image, 0, top, left);
     corner += rows.begin * tap_row + columns.begin * tap_column;
     const float* ahead = corner + rows.size() * tap_row;
     const float* first_filter = filters + rows.begin * filter_row + columns.begin * filter_column;

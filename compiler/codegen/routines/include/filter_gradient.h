@@ -15,16 +15,15 @@ class FilterGradient {
     const long channel_blocks = ceil_div(of.input_channels, channel_block);
     const long panels = ceil_div(of.output_channels, panel_columns), tasks = of.groups * panels * channel_blocks;
     const double work = double(of.pixels() * of.groups) * of.input_channels * of.output_channels * of.taps();
-    const bool worthwhile = work > work_worth_threads;
     // With too few blocks of filters for the threads, they split the pixels too, and their sums are added at the end.
-    const long threads = worthwhile ? max_threads() : 1;
+    const long threads = work > work_worth_threads ? max_threads() : 1;
     const long wanted = tasks % threads == 0 ? 1 : min(threads, ceil_div(4 * threads, tasks));
     const long parts = max(1, min(wanted, of.pixels() / most_pixels));
     const long size = of.groups * of.output_channels * of.input_channels * of.taps();
     const Scratch partial((parts - 1) * size, Scratch::shared_slot);
     if (!partial.data()) return out_of_memory;
 
-    const Status status = parallel_with_scratch(worthwhile, floats, [&](int thread, int threads, float* scratch) {
+    const Status status = parallel_with_scratch(work, floats, [&](int thread, int threads, float* scratch) {
       const Range own = share(parts * tasks, thread, threads);
       for (long index = own.begin; index < own.end; ++index) {
         const long part = index / tasks, task = index % tasks;
@@ -62,7 +61,8 @@ class FilterGradient {
     float* const staged = (float*)(offsets + most_pixels);
     const long width = panel_width(columns.size()), rows = channels.size() * of.taps();
     const FirstLanes last(columns.size() - (width - lanes));
-    for (long i = 0; i < rows * width; i += lanes) store(sums + i, Vec{}), store(recent + i, Vec{});
+    clear(sums, rows * width);
+    clear(recent, rows * width);
     Lookahead nothing;
     Tile tile;
     for (long start = pixels.begin, depth, runs = 1; start < pixels.end; start += depth, ++runs) {
@@ -74,8 +74,9 @@ class FilterGradient {
         cursor.next(patch, gradient);
         if (k == 0) first = patch;
         offsets[k] = patch - first;
-        for (long v = 0; v < width - lanes; v += lanes) store(panel + k * width + v, load(gradient + columns.begin + v));
-        store(panel + (k + 1) * width - lanes, last.load(gradient + columns.begin + width - lanes));
+        gradient += columns.begin;
+        for (long v = 0; v < width - lanes; v += lanes) store(panel + k * width + v, load(gradient + v));
+        store(panel + (k + 1) * width - lanes, last.load(gradient + width - lanes));
       }
       for (long row = 0; row < rows; row += tile_rows) {
         for (long r = 0; r < tile_rows; ++r) tile.rows[r] = first + terms[min(row + r, rows - 1)];
@@ -86,21 +87,24 @@ class FilterGradient {
         }
       }
       // A sum over a million pixels keeps its precision only as a sum of sums.
-      if (runs % 32 == 0 || start + depth == pixels.end)
-        for (long i = 0; i < rows * width; i += lanes) store(sums + i, load(sums + i) + load(recent + i)), store(recent + i, Vec{});
+      if (runs % 32 == 0 || start + depth == pixels.end) carry_over(sums, recent, rows * width);
     }
     const long filter_floats = of.input_channels * of.taps();
     result += (group * of.output_channels + columns.begin) * filter_floats + channels.begin * of.taps();
     pack(recent, term_floats, {sums, 1, width}, columns.size(), rows);
-    for (long column = 0; column < columns.size(); ++column, result += filter_floats)
-      for (long i = 0; i < rows; i += lanes) FirstLanes(rows - i).store(result + i, load(recent + column * term_floats + i));
+    for (long column = 0; column < columns.size(); ++column, result += filter_floats) {
+      const float* filter = recent + column * term_floats;
+      for (long i = 0; i < rows; i += lanes) FirstLanes(rows - i).store(result + i, load(filter + i));
+    }
   }
 
   const ConvolutionArguments& of;
+  // About 288 rows of sums: enough tiles to pay for copying the gradient's panel, and few enough for the cache.
   const long channel_block = min(of.input_channels, round_up(ceil_div(288, of.taps()), 16));
   const long term_floats = round_up(channel_block * of.taps(), 16);
   const Patches patches{of, channel_block, 16 * 1024, most_pixels};
-  const long floats = (2 * term_floats + most_pixels) * panel_columns + term_floats + most_pixels + patches.scratch_floats;
+  const long floats = (2 * term_floats + most_pixels) * panel_columns + term_floats + most_pixels +
+                      patches.scratch_floats;
 };
 
 }  // namespace ce

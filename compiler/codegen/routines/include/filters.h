@@ -61,7 +61,8 @@ CE_OUT_OF_LINE Axis phase_of(const Axis& axis, long phase, long& first_tap) {
 
 using Convolve = Status (*)(const FilterProduct&);
 
-CE_OUT_OF_LINE Status run_plain(ConvolutionArguments of, const Epilogue& epilogue, long group_stride, Convolve convolve) {
+CE_OUT_OF_LINE Status run_plain(ConvolutionArguments of, const Epilogue& epilogue, long group_stride,
+                                Convolve convolve) {
   if (of.pixels() == 0) return done;
   if (of.taps() == 0 || of.input_channels == 0) {
     of.input = of.filters = {(float*)&zero, 0, 0, 0, 0};
@@ -80,7 +81,8 @@ CE_OUT_OF_LINE Status run_convolution(const ConvolutionArguments& of, Convolve c
   if (channels == 0) return done;
   const Scratch constants(2 * channels, Scratch::shared_slot);
   if (!constants.data()) return out_of_memory;
-  const Epilogue epilogue = of.epilogue.prepare(of.output.data, channels, 2 * tile_rows * of.output.column_stride, constants.data());
+  const long ahead = 2 * tile_rows * of.output.column_stride;
+  const Epilogue epilogue = of.epilogue.prepare(of.output.data, channels, ahead, constants.data());
   const Images &w = of.filters, &y = of.output;
   if (!of.transposed) return run_plain(of, epilogue, of.output_channels * w.batch_stride, convolve);
 

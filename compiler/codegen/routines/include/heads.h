@@ -55,7 +55,8 @@ CE_OUT_OF_LINE void multiply(Matrix output, Matrix left, const Panels& right, lo
         CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
           if (v * lanes >= count) break;
           const FirstLanes part(count - v * lanes);
-          part.store(to + v * lanes, multiply_add(tile.sums[r][v], factor, accumulate ? part.load(to + v * lanes) : Vec{}));
+          const Vec before = accumulate ? part.load(to + v * lanes) : Vec{};
+          part.store(to + v * lanes, multiply_add(tile.sums[r][v], factor, before));
         }
       }
     }

@@ -133,10 +133,6 @@ class Patches {
     return output_row / of.down.outputs * of.down.span() + output_row % of.down.outputs * of.down.stride;
   }
 
-  CE_OUT_OF_LINE void clear(float* to, long floats) {
-    for (long i = 0; i < floats; i += lanes) FirstLanes(floats - i).store(to + i, Vec{});
-  }
-
   // Rows are copied in order, since packing may write zeros past the end of one.
   __attribute__((noinline)) void copy_row(float* to, long row, long left, long channel, long channels) const {
     const long y = row % of.down.span() - of.down.padding, padding = of.across.padding - left;

@@ -56,7 +56,7 @@ struct Product {
 
   __attribute__((noinline)) Status run(long scratch_floats, Multiply multiply) const {
     const double work = double(batches * rows) * columns * channels * taps;
-    return parallel_with_scratch(work > work_worth_threads, scratch_floats, [&](int thread, int threads, float* scratch) {
+    return parallel_with_scratch(work, scratch_floats, [&](int thread, int threads, float* scratch) {
       const Grid grid = choose_grid(threads);
       const long cells = grid.down * grid.across;
       const Range tasks = share(batches * cells, thread, threads);
@@ -92,7 +92,8 @@ struct Product {
     for (long across = 1; across <= min(threads, panels(columns)); ++across) {
       for (long down = 1; down <= min(threads / across, tiles); ++down) {
         const double own_tiles = ceil_div(tiles, down);
-        const double own_panels = min(ceil_div(panels(columns), across) * panel_columns, columns) / double(panel_columns);
+        const double own_columns = min(ceil_div(panels(columns), across) * panel_columns, columns);
+        const double own_panels = own_columns / panel_columns;
         const double rounds = ceil_div(batches * down * across, threads);
         const double cost = rounds * (own_tiles * own_panels + 3 * own_panels + own_tiles / 6);
         if (cost < least) least = cost, best = {down, across};

@@ -117,6 +117,18 @@ class FirstLanes {
 #endif
 };
 
+CE_OUT_OF_LINE void clear(float* to, long floats) {
+  for (long i = 0; i < floats; i += lanes) FirstLanes(floats - i).store(to + i, Vec{});
+}
+
+// Adds `part` to `total` and clears it, which is how a long sum is kept as a sum of short ones. Whole vectors only.
+CE_INLINE void carry_over(float* total, float* part, long floats) {
+  for (long i = 0; i < floats; i += lanes) {
+    store(total + i, load(total + i) + load(part + i));
+    store(part + i, Vec{});
+  }
+}
+
 template <int... lane> struct LaneList {};
 #if defined(__AVX512F__)
 using AllLanes = LaneList<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>;
@@ -191,10 +203,11 @@ class Scratch {
 __attribute__((visibility("hidden"), weak)) Scratch::Block* Scratch::kept[Scratch::slots];
 
 // Runs body(thread, threads, memory) on the pool, each thread with `floats` of scratch memory of its own.
+// `work` counts multiply-adds.
 template <class Body>
-CE_INLINE Status parallel_with_scratch(bool worthwhile, long floats, const Body& body) {
+CE_INLINE Status parallel_with_scratch(double work, long floats, const Body& body) {
   Status status = done;
-  parallel(worthwhile, [&](int thread, int threads) {
+  parallel(work > work_worth_threads, [&](int thread, int threads) {
     const Scratch scratch(floats, thread);
     if (scratch.data()) body(thread, threads, scratch.data());
     else __atomic_store_n(&status, out_of_memory, __ATOMIC_RELAXED);

@@ -45,7 +45,8 @@ CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long coun
 }
 
 // sums[r] = sum over k of left[r][k] * right[k], for a right operand whose rows are contiguous.
-CE_OUT_OF_LINE void add_rows(float* sums, long stride, Matrix left, long count, Matrix right, long depth, long columns) {
+CE_OUT_OF_LINE void add_rows(float* sums, long stride, Matrix left, long count, Matrix right, long depth,
+                             long columns) {
   constexpr int together = 8;
   for (long k = 0; k < depth;) {
     const long terms = depth - k >= together ? together : 1;
@@ -76,7 +77,7 @@ CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left,
   // Each piece adds a few dozen terms to a sum, and the pieces are then added up, which keeps rounding errors small.
   const long piece = by_dots ? 64 * lanes : 128;
   float *const sums = scratch, *const totals = scratch + rows * stride;
-  for (long i = 0; i < 2 * rows * stride; i += lanes) store(scratch + i, Vec{});
+  clear(scratch, 2 * rows * stride);
   for (long k = 0; k < depth; k += piece) {
     const long terms = min(piece, depth - k);
     const Matrix block = right.from(k, columns.begin);
@@ -87,10 +88,7 @@ CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left,
         (rows - row == 1 ? dot_columns<1> : dot_columns<thin_rows>)(
             sums + row * stride, stride, left.from(row, k), min(thin_rows, rows - row), block, terms, count);
     }
-    for (long i = 0; i < rows * stride; i += lanes) {
-      store(totals + i, load(totals + i) + load(sums + i));
-      store(sums + i, Vec{});
-    }
+    carry_over(totals, sums, rows * stride);
   }
   for (long column = 0; column < count; column += lanes) {
     const ColumnEpilogue finish(epilogue, columns.begin + column, count - column);

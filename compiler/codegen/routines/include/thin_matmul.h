@@ -11,7 +11,7 @@ CE_OUT_OF_LINE Status thin_matmul(const MatmulArguments& of, const Epilogue& epi
   const long block = of.right.row_stride == 1 && rows > thin_rows ? 2 * lanes : 4096 / rows / lanes * lanes;
   const long row_blocks = ceil_div(of.rows, rows), matrices = of.batches * row_blocks;
   const double work = 16.0 * matrices * of.depth * of.columns;  // a float from memory costs many multiply-adds
-  return parallel_with_scratch(work > work_worth_threads, 2 * rows * block, [&](int thread, int threads, float* scratch) {
+  return parallel_with_scratch(work, 2 * rows * block, [&](int thread, int threads, float* scratch) {
     const long parts = ceil_div(threads, matrices);
     const Range tasks = share(matrices * parts, thread, threads);
     for (long task = tasks.begin; task < tasks.end; ++task) {

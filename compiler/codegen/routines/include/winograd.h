@@ -64,7 +64,10 @@ struct Winograd : FilterProduct {
           CE_UNROLLED for (int x = 0; x < 3; ++x) {
             const Vec top = load(from + x * step), middle = load(from + (3 + x) * step);
             const Vec bottom = load(from + (6 + x) * step), ends = top + bottom;
-            half[0][x] = top, half[1][x] = (ends + middle) * 0.5f, half[2][x] = (ends - middle) * 0.5f, half[3][x] = bottom;
+            half[0][x] = top;
+            half[1][x] = (ends + middle) * 0.5f;
+            half[2][x] = (ends - middle) * 0.5f;
+            half[3][x] = bottom;
           }
           CE_UNROLLED for (int y = 0; y < 4; ++y) {
             const Vec ends = half[y][0] + half[y][2];
@@ -101,8 +104,10 @@ struct Winograd : FilterProduct {
       CE_UNROLLED for (int x = 0; x < 4; ++x) {
         const Vec second = part.load(pixels[1][x] + channel), third = part.load(pixels[2][x] + channel);
         if (x == 1 || x == 2) evidence.see_input(second), evidence.see_input(third);
-        half[0][x] = part.load(pixels[0][x] + channel) - third, half[1][x] = second + third;
-        half[2][x] = third - second, half[3][x] = second - part.load(pixels[3][x] + channel);
+        half[0][x] = part.load(pixels[0][x] + channel) - third;
+        half[1][x] = second + third;
+        half[2][x] = third - second;
+        half[3][x] = second - part.load(pixels[3][x] + channel);
       }
       CE_UNROLLED for (int y = 0; y < 4; ++y) {
         store(to + (4 * y + 0) * input_stride, half[y][0] - half[y][2]);
@@ -161,7 +166,8 @@ struct Winograd : FilterProduct {
     Tile tiles[points];
     Square squares[tile_rows];
     const long first_row = block.rows.begin / self.squares_across;
-    Square at{first_row / self.squares_down, first_row % self.squares_down * 2, block.rows.begin % self.squares_across * 2};
+    const long first_column = block.rows.begin % self.squares_across;
+    Square at{first_row / self.squares_down, first_row % self.squares_down * 2, first_column * 2};
     Evidence evidence;
     for (long row = block.rows.begin; row < block.rows.end; row += tile_rows) {
       const long count = min(tile_rows, block.rows.end - row);
