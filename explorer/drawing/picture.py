@@ -11,7 +11,7 @@ from explorer.drawing.folding import Group, Op, module_title
 # Groups are opened, those that compute the most elements first, while the picture stays within this many boxes.
 BOX_BUDGET = 40
 # A group with less than this share of the elements stays folded: masks and positions, not the model.
-LEAST_SHARE = 0.005
+LEAST_SHARE = 0.001
 SYMBOLIC_SIZE = 32
 # Layout pays for each rank that an edge crosses: 1,000 nodes of a training graph take over 12 s with every edge,
 # and 0.2 s without these.

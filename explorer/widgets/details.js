@@ -20,6 +20,10 @@ function card(app, title, subtitle, facts) {
   ];
 }
 
+function sentence(words) {
+  return h("span.sentence", { title: words }, words);
+}
+
 function some(items, draw) {
   return [
     ...items.slice(0, MOST_LINKS).map(draw),
@@ -63,8 +67,8 @@ export function nodeDetails(app, node) {
     ],
     ["size", known(model.bytes(node)) && size(model.bytes(node))],
     ...costs(app, [node]),
-    ["library call", call?.reason],
-    ...refusals.slice(0, MOST_REFUSALS).map((row) => ["not fused", row.reason]),
+    ["library call", call && sentence(call.reason)],
+    ...refusals.slice(0, MOST_REFUSALS).map((row) => ["not fused", sentence(row.reason)]),
   ]);
 }
 

@@ -6,6 +6,8 @@ import { button, download, empty, fill, h, light, load, menu, segments } from ".
 import { duration, known, size, total } from "./format.js";
 import { drawScene, sceneFile } from "./scene.js";
 
+// The inside of a kernel of so few nodes says less than the picture around it.
+const SMALL_LAUNCH = 16;
 const STAGE_NAMES = { aten: "ATen" };
 const GROUPINGS = [
   ["kernel", "by kernel"],
@@ -205,14 +207,15 @@ class GraphView {
     this.highlight(this.app.selection, true);
   }
 
-  /** Open group after group, until the node has a box of its own. */
+  /** Open group after group, until the node has a box of its own, or a small kernel has. */
   async descendTo(node) {
     const boxOf = () => this.scene?.boxes.find((box) => box.kind !== "port" && box.nodes.includes(node));
     if (!boxOf()) {
       Object.assign(this.picture, { graph: node.graph, stage: node.stage, scope: 0 });
       await this.draw();
     }
-    while (known(boxOf()?.opens)) {
+    const isSmallLaunch = (box) => ["kernel", "library"].includes(box.kind) && box.nodes.length <= SMALL_LAUNCH;
+    while (known(boxOf()?.opens) && !isSmallLaunch(boxOf())) {
       this.picture.scope = boxOf().opens;
       await this.draw();
     }

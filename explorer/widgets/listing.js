@@ -60,7 +60,7 @@ export function listingView(app, candidates = () => app.model.kernels) {
     const isNarrow =
       focus.node || focus.kernel !== shown.kernel || shown.lines.some(({ key }) => key && !lines.has(key));
     const lit = shown.lines.filter(({ element, key }) => light(element, isNarrow && lines.has(key)));
-    return lit[0]?.element;
+    return (lit.find(({ isCode }) => isCode) ?? lit[0])?.element;
   }
 
   app.onSelect(async (selection, source) => {
@@ -164,6 +164,6 @@ function linkedLines(app, pane, kernel, text, form) {
     };
     const shown = tokens.map(([piece, kind]) => [kind === "comment" ? piece.replace(PLACE, relabel) : piece, kind]);
     const element = codeLine(index + 1, shown, { "data-linked": Boolean(place), onclick: place && select });
-    return { element, key: place && lineKey(...place) };
+    return { element, key: place && lineKey(...place), isCode: tokens.some(([, kind]) => kind !== "comment") };
   });
 }

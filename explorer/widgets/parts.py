@@ -29,6 +29,8 @@ STAGES = ("captured", "aten", "forward", "backward", "scheduled")
 
 # A cell waits for the drawings that it packs, at about 20 ms each.
 MOST_DRAWINGS_IN_A_CELL = 8
+# A longer file is a library's, with a line or two in the graph, and would be half of the saved output.
+LONGEST_SOURCE_IN_A_CELL = 150_000
 # A page draws whole graphs unfolded, at about a millisecond a node, until it has drawn this many nodes.
 MOST_UNFOLDED_NODES_IN_A_PAGE = 6000
 
@@ -64,7 +66,8 @@ class Parts:
             yield from (["table", model.position, table] for table in tables if model[table])
             yield from (key for key in drawings if key[1] == model.position and key is drawings[0])
         for model in self.models:
-            yield from (["source", model.position, file] for file in _files_of_note(model))
+            long = {row["file"] for row in model["sources"] if len(row["text"] or "") > LONGEST_SOURCE_IN_A_CELL}
+            yield from (["source", model.position, file] for file in _files_of_note(model) if file not in long)
             yield from (["figure", model.position, name] for name in FIGURES)
         yield from drawings[1:MOST_DRAWINGS_IN_A_CELL]
         yield from self._listings(LISTINGS[:1])

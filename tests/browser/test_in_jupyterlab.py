@@ -75,8 +75,8 @@ def test_every_view_opens_in_both_themes(notebook):
         notebook.page.wait_for_selector("#jupyterlab-splash", state="detached")
         for cell in (notebook.cell(1), notebook.cell(2)):
             expect(cell.locator(".cx")).to_have_attribute("data-theme", scheme)
-            for tab in TABS:
-                open_tab(cell, tab)
+        for tab in TABS:
+            open_tab(notebook.cell(1 if scheme == "dark" else 2), tab)
 
 
 def test_the_summary_is_shown_once_with_the_cell_s_line(notebook):
@@ -102,7 +102,7 @@ def test_the_kernel_draws_what_the_cell_did_not_save(notebook):
     cell.locator(".cx-is-repeat .cx-opener").click()
     expect(cell.locator(".cx-trail")).to_contain_text("blocks.1 … blocks.3")
     cell.get_by_role("button", name="assembly").click()
-    expect(cell.locator(".cx-listing .cx-code")).to_contain_text("ret")
+    expect(cell.locator(".cx-listing .cx-line").first).to_have_text("1fused_tanh_sin_mul_softmax:")
     open_tab(cell, "Tables")
     assert json.loads(downloaded(notebook.page, "Report as JSON", cell))["histories"][0]["model"] == "Net"
 

@@ -20,11 +20,11 @@ def keys_in(payload):
 
 def test_a_part_that_does_not_fit_is_left_out_and_the_rest_is_kept():
     history = clean_history()
-    history.add("sources", file="huge.py", text=random.Random(0).randbytes(400_000).hex())
+    history.add("guards", guard=random.Random(0).randbytes(400_000).hex())
     payload = payload_of(report_of(history))
     assert len(json.dumps(payload)) < 300_000
     keys = keys_in(payload)
-    assert ["source", 0, "huge.py"] not in keys
+    assert ["table", 0, "guards"] not in keys
     assert all(key in keys for key in (["source", 0, FILE], ["table", 0, "nodes"], ["listing", 0, 1, "source"]))
 
 
