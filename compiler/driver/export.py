@@ -31,7 +31,7 @@ def export(
     path: str | os.PathLike[str] = "model.so",
     *,
     cpu: str | None = None,
-) -> str:
+) -> str | Path:
     """Write `model(*args, **kwargs)` to a library that `compiler.load` or a C program runs. Returns its path.
 
     The call must be one graph, on the CPU. The library holds the present weights, and runs without autograd.
@@ -71,7 +71,7 @@ def export(
         "kernels": programs.kernels,
     }
     write_export(target, code, weights, manifest)
-    return str(target)
+    return str(target) if isinstance(path, str) else target
 
 
 def include_path() -> str:

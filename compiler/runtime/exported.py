@@ -1,5 +1,6 @@
 """Loads and runs an exported library. It needs torch, but neither the model's source nor a C++ compiler."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -45,7 +46,7 @@ class ExportedModel:
         self._model = _POINTER()
         weights = contents.weights
         self._check(library.ce_open_memory(weights.data_ptr(), weights.numel(), ctypes.byref(self._model)))
-        weakref.finalize(self, _close, library, self._model, weights).atexit = False
+        weakref.finalize(self._model, _close, library, self._model.value, weights).atexit = False
         self._inputs, self._outputs = _POINTER * library.ce_input_count(), _POINTER * library.ce_output_count()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +94,7 @@ class ExportedModel:
             raise _ERRORS[status](self._library.ce_last_error().decode(errors="replace"))
 
 
-def _close(library: ctypes.CDLL, model: ctypes.c_void_p, weights: torch.Tensor) -> None:
+def _close(library: ctypes.CDLL, model: int | None, weights: torch.Tensor) -> None:
     """Takes the weights so that they live as long as the model."""
     library.ce_close(model)
 
@@ -107,16 +108,19 @@ def _require_operator(name: str, path: str | os.PathLike[str]) -> None:
 
 def _open_library(code: bytes) -> ctypes.CDLL:
     """The dynamic loader takes a path that it has seen for the same library, so it gets a copy named by content."""
-    faults = []
     for place in scratch_places():
-        try:
-            with tempfile.TemporaryDirectory(prefix="compile-explorer-model-", dir=place) as folder:
-                copy = Path(folder, f"{hashlib.sha256(code).hexdigest()}.so")
-                copy.write_bytes(code)
-                return _declared(ctypes.CDLL(str(copy)))
-        except OSError as error:  # the folder may be full, or forbid running code
-            faults.append(str(error))
-    raise ExportError(f"cannot load the model's code: {'; '.join(faults) or 'there is no temporary folder'}")
+        # A folder may be full, or forbid running code.
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="compile-explorer-", dir=place) as folder:
+            copy = Path(folder, f"{hashlib.sha256(code).hexdigest()}.so")
+            copy.write_bytes(code)
+            return _declared(ctypes.CDLL(str(copy)))
+    try:
+        descriptor = os.memfd_create("exported model")  # never closed, so that no other library gets its name
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(code)
+        return _declared(ctypes.CDLL(f"/proc/self/fd/{descriptor}"))
+    except OSError as error:
+        raise ExportError(f"cannot load the model's code: {error}") from error
 
 
 def _declared(library: ctypes.CDLL) -> ctypes.CDLL:

@@ -1,12 +1,10 @@
-"""Small programs with collectives, each run in eager and compiled. Start it with torchrun.
+"""Small programs with collectives, each run in eager and compiled. `training.py` runs them on each rank.
 
 Each rank writes the numbers that a program gave, and how many collectives it took, to FOLDER/<name>.rank<number>.json.
 """
 
 import contextlib
 import json
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -183,9 +181,3 @@ def run_all(folder):
         stem = f"{program.__name__}.rank{dist.get_rank()}"
         (folder / f"{stem}.json").write_text(json.dumps(seen))
         compiler.report(compiled[0]).save(folder / f"{stem}.report.json")
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    run_all(Path(sys.argv[1]))
-    dist.destroy_process_group()

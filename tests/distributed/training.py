@@ -17,6 +17,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 import compiler
 from benchmarks import workloads
 from benchmarks.sharding import shard_by_class, shard_by_size
+from tests.distributed import programs
 
 STEPS = 5
 # At this step rank 1 alone gets shorter texts, and so recompiles.
@@ -57,6 +58,7 @@ WAYS = {
 
 
 def build(size):
+    """The workload keeps its float32, which our own matmul and attention serve. The tiny model is in float64."""
     torch.manual_seed(0)
     if size == "workload":
         model, ids = workloads._gpt2()
@@ -71,17 +73,17 @@ def build(size):
             bos_token_id=0,
             eos_token_id=0,
         )
-        model, ids = transformers.GPT2LMHeadModel(config), torch.empty(2, 16)
+        model, ids = transformers.GPT2LMHeadModel(config).double(), torch.empty(2, 16)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    return model.double().train(), ids.shape
+    return model.train(), ids.shape
 
 
 def train(model, shape):
     """The losses, and the number of collectives that the process group ran in each step."""
     group, generator = dist.group.WORLD, torch.Generator().manual_seed(dist.get_rank())
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     batch = torch.randint(100, shape, generator=generator)
     losses, collectives = [], []
     for step in range(STEPS):
@@ -101,12 +103,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=("tiny", "workload"), default="tiny")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     original, shape = build(arguments.size)
-    for way in arguments.ways:
-        wrap, prepare = WAYS[way]
+    for way, (wrap, prepare) in WAYS.items():
         eager, eager_weights = train(wrap(copy.deepcopy(original)), shape)
         model, fast = prepare(copy.deepcopy(original))
         ours, weights = train(model, shape)
@@ -114,6 +114,7 @@ def main():
         stem = f"{way}.rank{dist.get_rank()}"
         (arguments.folder / f"{stem}.json").write_text(json.dumps({"eager": eager, "ours": ours, "weights": error}))
         compiler.report(fast).save(arguments.folder / f"{stem}.report.json")
+    programs.run_all(arguments.folder)
     dist.destroy_process_group()
 
 

@@ -3,7 +3,6 @@ import dataclasses
 import enum
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -61,7 +60,7 @@ def test_the_call_spec_has_args_and_kwargs_and_registered_names(path, exported):
     inputs, outputs = compiler.load(path).get_call_spec()
     assert pytree.treespec_loads(inputs) == pytree.tree_structure(((*arguments(), 3.0), {"bias": 0}))
     assert "shapes.Pair" in outputs
-    assert __name__.rpartition(".")[2].encode() not in Path(path).read_bytes()
+    assert __name__.rpartition(".")[2].encode() not in path.read_bytes()
     only_args = exported(torch.relu, torch.ones(2)).get_call_spec().inputs
     assert [child["type"] for child in json.loads(only_args)[1]["children_spec"]] == ["builtins.tuple", "builtins.dict"]
 
@@ -171,12 +170,12 @@ def test_a_moved_container_loads_with_no_source_and_no_compiler(path, elsewhere,
     printed = elsewhere(f"""
 import compiler, torch
 try:
-    compiler.load({path!r})
+    compiler.load({str(path)!r})
 except compiler.ExportError as error:
     print(error)
 from new_home import Couple
 one = torch.ones(3)
-result = compiler.load({path!r})(torch.ones(2, 3), dict(pair=Couple(one, one), extra=(one,)), 3.0, bias=one)
+result = compiler.load({str(path)!r})(torch.ones(2, 3), dict(pair=Couple(one, one), extra=(one,)), 3.0, bias=one)
 print(type(result["key", 1][0]), result["sum"].tolist())
 """)
     assert "serialized_type_name='shapes.Pair'; register a class" in printed

@@ -74,6 +74,15 @@ def test_two_models_at_one_path_in_one_process(tmp_path):
     assert (first(x).tolist(), second(x).tolist()) == ([0, 2], [1, -2])
 
 
+def test_loading_needs_no_folder_to_write_in(tmp_path, monkeypatch):
+    paths = [
+        compiler.export(function, (torch.ones(1),), path=tmp_path / function.__name__)
+        for function in (torch.relu, torch.neg)
+    ]
+    monkeypatch.setattr("compiler.runtime.exported.scratch_places", lambda: [str(tmp_path / "missing")])
+    assert [compiler.load(path)(torch.ones(1)).item() for path in paths] == [1, -1]
+
+
 @pytest.fixture(scope="module")
 def network(tmp_path_factory):
     model, x = nn.Sequential(nn.Linear(8, 40), nn.LayerNorm(40), nn.Linear(40, 3)), torch.randn(2, 8)
