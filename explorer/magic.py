@@ -47,7 +47,11 @@ class CompileMagics(Magics):
         __tracebackhide__ = True
         shell = self.shell
         flags = parse_flags(line, shell.user_ns)
-        run = CellRun(CellSource.parse(shell, line, cell), flags, shell.user_ns, self._registry)
+        try:
+            source = CellSource.parse(shell, line, cell)
+        except SyntaxError as error:
+            raise error.with_traceback(None) from None
+        run = CellRun(source, flags, shell.user_ns, self._registry)
         try:
             with Progress():
                 value = run.execute()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from torch import nn
 
 from compiler.records.errors import OptionError
 from compiler.records.options import BACKENDS, Options, suggestion
@@ -72,6 +73,8 @@ def parse_flags(line: str, namespace: Mapping[str, Any]) -> Flags:
         raise _usage(f"unknown engine {engine!r}{suggestion(engine, ENGINES)}")
     if given.o is not None and not _is_variable(given.o):
         raise _usage(f"-o needs a variable name, not {given.o!r}")
+    if isinstance(namespace.get(given.o), nn.Module):  # as after a forgotten name in `-o report model`
+        raise _usage(f"-o would replace the module {given.o!r} with the report; give the report another name")
     names = tuple(dict.fromkeys(name for word in given.names for name in word.split(",") if name))
     for name in names:
         if not _is_variable(name.partition(".")[0]) or not all(name.split(".")):

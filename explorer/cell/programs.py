@@ -80,7 +80,7 @@ class Stock:
         """Make the call on clones. Whatever goes wrong is a note: the cell's results come from elsewhere."""
         try:
             with cloned((self._target, args, kwargs)) as (target, own_args, own_kwargs):
-                results = self._results(self._stock.call(self._wrap(target), own_args, own_kwargs))
+                results = self._results(self._stock.call(self._wrap(target), own_args, own_kwargs, on_clones=True))
         except Exception as error:
             self.note("calls", f"A call was not replayed under torch.compile: {_first_line(error)}")
             return

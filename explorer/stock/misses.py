@@ -51,7 +51,7 @@ class Miss:
 def misses_of(manager: Any, frame_locals: Mapping[str, Any]) -> list[Miss]:
     """The failing guards of one entry. The one at which Dynamo stopped comes first."""
     if reason := getattr(manager, "invalidation_reason", None):
-        return [Miss("L", plain_source(first_line(reason)), "alive", "freed", "other")]
+        return [_from_invalidation(reason)]
     verdict = manager.check_verbose(frame_locals)
     if verdict.result:
         return []
@@ -137,6 +137,12 @@ def _shape_relation_misses(guard: Guard, scope: dict[str, Any]) -> Iterator[Miss
         operand = re.search(re.escape(guard.source) + r"(\.\w+\(\)(\[\d+\])?)?", guard.code)
         actual = eval(operand[0], scope) if operand else None
         yield Miss(guard.source, str(guard), str(guard), _plain(actual), "shape")
+
+
+def _from_invalidation(reason: str) -> Miss:
+    """Dynamo drops an entry when an object that it guards by identity is freed."""
+    source = first_source(reason) or "L"
+    return Miss(source, f"{plain_source(source)} is the same object", "the same object", "another", "identity")
 
 
 def _from_complaint(complaint: str, source: str) -> Miss:

@@ -165,8 +165,7 @@ class Observer:
         recording.count(call, segment)
         if segment.forward:
             segment.forward.row["seconds"] = seconds
-        for row in recompiles:
-            recording.history.add("recompiles", **row)
+        recording.add_recompiles(recompiles)
         with recording.filling("guards"):
             for row in guard_rows(guarded.guard_manager, segment.guard_places, segment.place):
                 recording.history.add("guards", compilation=segment.compilation, **row)

@@ -47,9 +47,10 @@ class StockProgram:
             self._inductor if backend in _INDUCTOR else backend, **settings
         )
 
-    def call(self, compiled: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, compiled: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], on_clones: bool = False) -> Any:
         """Call a result of `wrap`, and record it."""
         __tracebackhide__ = True
+        self.recording.is_on_clones = on_clones
         with self._own_sizes(), self._observer.listening():
             return compiled(*args, **kwargs)
 

@@ -61,6 +61,7 @@ class Segment:
 class Recording:
     def __init__(self, history: History) -> None:
         self.history = history
+        self.is_on_clones = False
         self.kernels: list[BuiltKernel] = []
         self.totals = history.add("models", calls=0, compilations=0, compile_seconds=0.0)
         self._segment_numbers: dict[CodeType, int] = {}
@@ -107,6 +108,20 @@ class Recording:
             next(reversed(self._uncompiled.values()))["calls"] += 1
         elif outcome == "compile":
             self.read_resources()
+        elif outcome == "hit" and not self.totals["compilations"]:
+            self.note(
+                "graphs", "What was compiled before it was observed is not shown. torch.compiler.reset() starts afresh."
+            )
+
+    def add_recompiles(self, rows: list[Row]) -> None:
+        """Each clone is a new object, so a guard on identity that fails on one says nothing of the user's program."""
+        for row in rows:
+            if self.is_on_clones and row["kind"] == "identity":
+                self.note(
+                    "recompiles", "Stock compiled again for each replay, as it guards a copied object by identity."
+                )
+            else:
+                self.history.add("recompiles", **row)
 
     def read_resources(self) -> None:
         with self.filling("kernels"):

@@ -34,6 +34,7 @@ def test_a_backend_may_be_a_function_of_the_notebook():
         ("--launch 4", "--launch takes settings such as"),
         ("--dynamic --static", "exclude each other"),
         ("-o", "expected one argument"),
+        ("-o model", "would replace the module 'model'"),
         ("-o 3x", "-o needs a variable name"),
         ("'model", "no closing quotation"),
         ("model(x)", "is not the name of a module or a function"),

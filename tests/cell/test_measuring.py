@@ -70,3 +70,10 @@ def test_replays_reuse_what_stock_compiled(notebook):
     report = notebook.compile("for _ in range(3):\n    noisy(x)\nz = x * b", "--engine both --backend eager")
     assert [(row["calls"], row["compilations"]) for row in report.table("models")] == [(3, 2)] * 2 + [(1, 1)] * 2
     assert not report.table("notes")
+
+
+def test_recompiles_that_only_cloning_causes_are_a_note_and_not_a_finding(notebook):
+    notebook.run("class Key:\n    pass\nkey = Key()\ndef f(t):\n    return t + (id(key) > 0)")
+    report = notebook.compile("f(x), f(x)", "--engine both --backend eager")
+    assert not report.table("recompiles")
+    assert [row["table"] for row in report.table("notes")] == ["recompiles"]

@@ -109,6 +109,14 @@ def test_under_torchrun_the_ranks_reports_merge(script):
     assert done.stderr.count("Wrote ") == 1
 
 
+def test_ranks_may_end_in_any_order_and_a_failed_one_keeps_its_status(script, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, status, merged in ((1, 4, {1}), (0, 0, {0, 1})):
+        monkeypatch.setenv("RANK", str(rank))
+        assert main(["run", script(f"sys.exit({status})"), "-o", "run.json"]) == status
+        assert {row["rank"] for row in compiler.load_report("run.json").table("models")} == merged
+
+
 def test_doctor_checks_each_tool(capsys):
     assert main(["doctor"]) == 0
     healthy = [line[4:19].strip() for line in capsys.readouterr().out.splitlines() if line.startswith("ok")]

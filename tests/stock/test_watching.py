@@ -125,6 +125,7 @@ def test_callables_compiled_before_the_block_are_observed_and_later_calls_are_no
     compiled(torch.ones(2, 2))
     for watched in (outer, report):
         assert [(row["model"], row["calls"]) for row in watched.table("models")] == [("Sequential", 2)]
+        assert "before it was observed" in watched.table("notes")[0]["note"]
         assert [(row["entry"], row["expected"], row["actual"]) for row in watched.table("recompiles")] == [(0, 2, 3)]
 
 
