@@ -47,11 +47,14 @@ bench: $(READY)  ## Time eager, Inductor and this compiler; DEVICE=cuda for a GP
 elementary: $(READY)  ## the accuracy of the vector math, on 12 million points for each function and vector width
 	THOROUGH=1 $(BIN)/python -m pytest tests/codegen/test_elementary_accuracy.py
 
-.PHONY: extension notebooks install-check stock-check
+.PHONY: extension extension-picture notebooks install-check stock-check
 
 extension: $(READY)  ## Rebuild the JupyterLab extension and record its hashes; needs Node.js
 	$(BIN)/python extension/build.py
 	$(MAKE) setup
+
+extension-picture: $(READY)  ## Write docs/images/extension.png; needs chromium
+	$(BIN)/python -m tests.browser.extension_picture
 
 notebooks: $(READY)  ## Run the tutorials and save their outputs; ARGS names some of them
 	$(BIN)/python notebooks/execute.py $(ARGS)
