@@ -35,6 +35,8 @@ def compile_for(
     target: GPUTarget, kernel: Any, types: dict[str, str], facts: Sequence[Sequence[str]], options: dict[str, Any]
 ) -> Compiled:
     """`facts` has, for each parameter, any of "aligned" and "small"."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError('TRITON_INTERPRET is set, which turns its compiler off; backend="triton" does not need it')
     attributes = {(position,): [_ATTRIBUTES[fact] for fact in own] for position, own in enumerate(facts)}
     compiled = triton.compile(ASTSource(kernel, types, {}, attributes), target, options | exact_arithmetic(target))
     return Compiled(dict(compiled.asm), compiled.metadata.shared)

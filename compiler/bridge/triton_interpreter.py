@@ -57,11 +57,13 @@ def _patched_language(kernel: JITFunction) -> Iterator[None]:
             patches.callback(interpreter._patch_lang(function.fn).restore)
         for owner, name, replacement in (
             (JITFunction, "__call__", _call_rewritten),
+            (tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),  # 3.6's fails with numpy 2.4
             (tl, "reduce", _reduce),
             (tl, "associative_scan", _scan),
             (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
             (builder, "binary_op", _binary_op),
             (builder, "cast_impl", _cast),
+            (builder, "create_select", _select),
             (builder, "create_fma", _fma),
             (builder, "create_atomic_rmw", _atomic),
         ):
@@ -123,6 +125,12 @@ def _cast(value: Any, to: Any) -> Any:
     if (value.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
         return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     return interpreter.InterpreterBuilder.cast_impl(interpreter.interpreter_builder, value, to)
+
+
+def _select(condition: Any, chosen: Any, other: Any) -> Any:
+    """A float atomic selects between signed and unsigned bits, which NumPy would turn into floats."""
+    data = np.where(condition.data, chosen.data.astype(other.data.dtype), other.data)
+    return interpreter.TensorHandle(data, other.dtype.scalar)
 
 
 def _fma(left: Any, right: Any, addend: Any) -> Any:

@@ -14,5 +14,5 @@ class Target:
 # Fixed, not taken from the thread count, so that a sum does not change with `torch.set_num_threads`.
 CPU = Target("cpu", few_rows=8, long_reduction=32768, partial_results=64)
 # About one block for each multiprocessor of an A100 or H100, and four when it has to be split anyway.
-# A row of up to 16,384 elements stays in one block's registers, which beats a second launch.
-GPU = Target("gpu", few_rows=128, long_reduction=16385, partial_results=512)
+# One block streams a row of 32,768 elements in about the time of a launch, so splitting it would gain nothing.
+GPU = Target("gpu", few_rows=128, long_reduction=32769, partial_results=512)

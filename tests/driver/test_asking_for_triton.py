@@ -36,6 +36,14 @@ def test_without_triton_the_rest_works_and_asking_for_it_is_a_clear_error():
     assert "pip install triton" in gpu
 
 
+def test_importing_the_compiler_does_not_import_triton():
+    script = (
+        "import sys, torch; before = 'triton' in sys.modules; import compiler; print(before, 'triton' in sys.modules)"
+    )
+    before, after = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    assert before == after
+
+
 def test_an_unknown_chip_is_answered_with_the_known_ones():
     with pytest.raises(compiler.OptionError, match=r"h100.*sm_80, sm_90, sm_100, gfx942"):
         compiler.compile(abs, gpu="h100")
