@@ -1,6 +1,10 @@
 """A picture as a pydot graph. Every name and label stays text, and writing an image needs no system Graphviz."""
 
+import contextlib
 import html
+import os
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import pydot
@@ -13,6 +17,7 @@ _FILLS = {"input": "#e6f1fd", "output": "#e5f6ec", "port": "#f6f7f9", "kernel": 
 _GROUP_FILL = "#efecfc"
 _LINE = "#8c96a5"
 _FONT = "Helvetica"
+_STDERR = 2
 
 
 class Dot(pydot.Dot):
@@ -21,7 +26,23 @@ class Dot(pydot.Dot):
     def create(self, prog: Any = None, format: str = "ps", encoding: str | None = None) -> bytes:
         if isinstance(prog, list | tuple):  # a command line, which only a program can take
             return super().create(prog, format, encoding)
-        return render(self.to_string(), format, prog or self.prog)
+        with _without_font_warnings():
+            return render(self.to_string(), format, prog or self.prog)
+
+
+@contextlib.contextmanager
+def _without_font_warnings() -> Iterator[None]:
+    """The bundled fontconfig is older than a system's settings, and says so from C, on the standard error stream."""
+    with tempfile.TemporaryFile() as caught:
+        original = os.dup(_STDERR)
+        os.dup2(caught.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(original, _STDERR)
+            os.close(original)
+            caught.seek(0)
+            os.write(_STDERR, b"".join(line for line in caught if not line.startswith(b"Fontconfig warning")))
 
 
 def to_dot(picture: Picture, name: str, shape: str) -> Dot:

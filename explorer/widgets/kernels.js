@@ -12,7 +12,7 @@ const RESOURCES = [
   column("registers", "registers", { numeric: true }),
   column("spills", "spill_bytes", {
     numeric: true,
-    show: (bytes) => h(bytes ? "span.tag.alarming" : "span", {}, size(bytes)),
+    show: (bytes, row) => h(bytes && row.target !== "cpu" ? "span.tag.alarming" : "span", {}, size(bytes)),
   }),
   column("shared", "shared_bytes", { numeric: true, show: size }),
   column("occupancy", "occupancy", {

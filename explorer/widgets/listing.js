@@ -53,6 +53,9 @@ export function listingView(app, candidates = () => app.model.kernels) {
       );
     });
     code.scrollTop = 0;
+    // Past the imports and helpers, to the kernel's own heading.
+    const heading = form === "source" && current.lines.find(({ key }) => key)?.element;
+    if (heading) code.scrollTop = heading.getBoundingClientRect().top - code.getBoundingClientRect().top - 4;
   }
 
   function highlight({ lines, focus }) {

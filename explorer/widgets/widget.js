@@ -3,13 +3,21 @@
 import { mount } from "./app.js";
 import { loadPlotly } from "./plotly.js";
 
+// A message can be lost, as when the connection drops, so a request is repeated, each time after twice as long.
+const FIRST_REPEAT_MS = 5000;
+
 export async function render({ model, el }) {
   const waiting = new Map();
+  const send = (id, message, patience) => {
+    if (!waiting.has(id)) return;
+    model.send({ id, request: message });
+    setTimeout(send, patience, id, message, 2 * patience);
+  };
   const request = (message) =>
     new Promise((resolve, reject) => {
       const id = Math.random().toString(36).slice(2); // every view of the widget hears every reply
       waiting.set(id, { resolve, reject });
-      model.send({ id, request: message });
+      send(id, message, FIRST_REPEAT_MS);
     });
   const onReply = ({ id, value, error }) => {
     if (error) waiting.get(id)?.reject(new Error(error));
@@ -24,5 +32,8 @@ export async function render({ model, el }) {
   model.on("msg:custom", onReply);
   let mounted = remount();
   model.on("change:payload", () => (mounted = remount(mounted)));
-  return async () => (await mounted)();
+  return async () => {
+    waiting.clear();
+    (await mounted)();
+  };
 }

@@ -1,5 +1,6 @@
 """The explorer in a notebook: a static summary, and under it the widget, which answers the views' requests."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,8 @@ from explorer.widgets.payload import MIME_TYPE, cell_payload
 from explorer.widgets.static import in_kernel
 from explorer.widgets.summary import Summary
 
+REMEMBERED_REPLIES = 4
+
 
 class Explorer(anywidget.AnyWidget):
     _esm = bundle.script("widget.js") + 'export default modules["widget.js"];\n'
@@ -32,33 +35,44 @@ class Explorer(anywidget.AnyWidget):
         self._graph_only = graph_only
         self._summary_output: DisplayHandle | None = None
         self._shown_in: int | None = None
-        self._read_report()
+        self._replies: dict[str, dict[str, Any]] = {}
         super().__init__(payload=cell_payload(self.parts) if in_kernel() else {})
         self.on_msg(self._on_request)
 
-    def _read_report(self) -> None:
-        self.summary = Summary(snapshots(self.report), self._chosen)
-        self.parts = Parts(self.summary.models, self.summary.findings, self._graph_only)
+    @functools.cached_property
+    def summary(self) -> Summary:
+        return Summary(snapshots(self.report), self._chosen)
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        return Parts(self.summary.models, self.summary.findings, self._graph_only)
+
+    def _forget_tables(self) -> None:
+        """A widget outlives its output, so it keeps no copy of the tables until a view asks for a part."""
+        for cached in ("summary", "parts"):
+            vars(self).pop(cached, None)
 
     def refresh(self) -> None:
         """Show the report as it is now, after more calls or a benchmark."""
-        self._read_report()
-        self.payload = cell_payload(self.parts)
+        self._forget_tables()
+        self.payload = cell_payload(self.parts) if in_kernel() else {}
         if self._summary_output is not None:
             self._summary_output.update(self.summary)
 
     def show(self) -> None:
-        if not in_kernel():
+        if get_ipython() is None or (self._graph_only and not in_kernel()):
             print(self)
-        else:
-            if not self._graph_only:
-                self._summary_output = display(self.summary, display_id=True)
+        elif not self._graph_only:
+            self._summary_output = display(self.summary, display_id=True)
+        if in_kernel():
             display(self._repr_mimebundle_()[0], raw=True)
         self._shown_in = _execution_count()
+        self._forget_tables()
 
     def _ipython_display_(self) -> None:
         """`explorer.show(report)` at the end of a cell has shown itself already."""
         if self._shown_in is None or self._shown_in != _execution_count():
+            self.refresh()
             self.show()
         self._shown_in = None
 
@@ -92,11 +106,15 @@ class Explorer(anywidget.AnyWidget):
         return page(self.parts, "" if self._graph_only else self.summary.html())
 
     def _on_request(self, _widget: object, message: dict[str, Any], _buffers: list[bytes]) -> None:
-        try:
-            reply = {"value": self.answer(message["request"])}
-        except Exception as error:  # no cell is running, so only the view can show it
-            reply = {"error": str(error) or type(error).__name__}
-        self.send({"id": message.get("id"), **reply})
+        """A view asks again while it has no answer. The work is done once."""
+        asked = message["id"]
+        if asked not in self._replies:
+            try:
+                reply = {"value": self.answer(message["request"])}
+            except Exception as error:  # no cell is running, so only the view can show it
+                reply = {"error": str(error) or type(error).__name__}
+            self._replies = dict(list(self._replies.items())[-REMEMBERED_REPLIES:]) | {asked: reply}
+        self.send({"id": asked, **self._replies[asked]})
 
 
 def _execution_count() -> int | None:

@@ -100,7 +100,7 @@ def kernels(cell):
     open_tab(cell, "Findings")
     cell.get_by_role("button", name="Show in Kernels").first.click()
     settle(cell)
-    cell.locator(".cx").evaluate("element => { element.style.height = '1080px' }")
+    cell.locator(".cx").evaluate("element => { element.style.height = '1230px' }")
     return cell.locator(".cx")
 
 

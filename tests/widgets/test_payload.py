@@ -7,6 +7,7 @@ import explorer
 from explorer.analysis.snapshot import snapshots
 from explorer.widgets.parts import Parts
 from explorer.widgets.payload import cell_payload
+from explorer.widgets.widget import Explorer
 from tests.sample_reports import FILE, clean_history, report_of, troubled_history
 
 
@@ -34,3 +35,13 @@ def test_the_extension_gets_marks_for_findings_and_hot_kernels():
     assert {("recompile", 2), ("break", 4), ("spill", 5), ("hot", 5)} <= set(marks)
     assert marks["break", 4]["code"] == "print(y.shape)"
     assert payload["history"][0]["top"] == "x.size(0) changed: 8 → 9 → 10"
+
+
+def test_a_repeated_request_is_answered_again_and_worked_once(monkeypatch):
+    view = Explorer(report_of(clean_history()))
+    asked, sent = [], []
+    monkeypatch.setattr(view, "answer", lambda request: asked.append(request) or len(asked))
+    monkeypatch.setattr(view, "send", sent.append)
+    for _ in range(2):
+        view._on_request(view, {"id": "a", "request": {"action": "bench"}}, [])
+    assert sent == [{"id": "a", "value": 1}] * 2
