@@ -22,7 +22,8 @@ def symbol_names(number: Any) -> set[str]:
     """The symbols that `number` is, as opposed to contains: its own, and one that a guard has equated it with."""
     if not isinstance(number, SYMBOLIC):
         return set()
-    return {form.name for form in (number.node._expr, number.node.expr) if getattr(form, "is_Symbol", False)}
+    forms: tuple[Any, Any] = (number.node._expr, number.node.expr)
+    return {form.name for form in forms if getattr(form, "is_Symbol", False)}
 
 
 def depends_on_data(number: Any) -> bool:

@@ -25,6 +25,7 @@ from compiler.lowering import has_lowering
 from compiler.records.history import GraphLog
 from compiler.records.location import location_cells
 from compiler.records.options import Options
+from compiler.records.tables import Row
 from compiler.runtime.boundary import Run, with_boundary, without_grad_or_autocast
 from compiler.runtime.rollback import with_rollback
 
@@ -73,7 +74,7 @@ def _as_captured(forward: Run, captured: fx.GraphModule, fake_inputs: Sequence[A
 
 def _counted(captured: fx.GraphModule, reason: str, log: GraphLog) -> Run:
     """The captured graph on ATen, with a row in `uncompiled` from its first call on."""
-    rows = []
+    rows: list[Row] = []
 
     def run(*inputs: Any) -> Sequence[Any]:
         if not rows:

@@ -16,7 +16,8 @@ def attention_on_four_dimensions(
         return scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     if attn_mask is not None and attn_mask.dim() > 2:
         attn_mask = _one_head(attn_mask.expand(*batch, *attn_mask.shape[-2:]))
-    result = scaled_dot_product_attention(*map(_one_head, (query, key, value)), attn_mask, *args, **kwargs)
+    query, key, value = _one_head(query), _one_head(key), _one_head(value)
+    result = scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     return result.reshape(*batch, *result.shape[-2:]).contiguous()
 
 

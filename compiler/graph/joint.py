@@ -151,7 +151,7 @@ class Joint:
         visible = self._visible(planner)
         watched = {node for node, (_, _, memory) in visible.items() if memory in self._read_by_eager}
         watched -= {given.node for given in self._trace.inputs if given.view.memory.written}
-        fragile = {node for node in visible if node not in watched and not node.meta.get("parameter")}
+        fragile = {node for node in visible if node not in watched}
         fragile |= {target for target, _ in planner.writes}
         fragile -= {self._trace.placeholders[position] for position in planner.boundary.isolated}
         partitioner = Partitioner(forward, backward, set(self.forward_outputs), fragile, has_lowering)

@@ -3,7 +3,7 @@
 Layers of a model repeat, so most questions do. A repeat costs a dictionary look-up, with symbolic sizes too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -69,4 +69,4 @@ def argument_key(value: Any) -> Any:
         return (kind, expression_key(value))
     if isinstance(value, float | complex | bool):
         return (kind, repr(value))
-    return value if kind.__hash__ else ("object", id(value))
+    return value if isinstance(value, Hashable) else ("object", id(value))

@@ -163,7 +163,8 @@ def _bernoulli(streams: Streams, like: torch.Tensor, named: dict[str, Any]) -> A
 
 
 def _randint(streams: Streams, like: torch.Tensor, named: dict[str, Any]) -> Any:
-    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    low: Any = named.get("low", named.get("from", 0))
+    high: Any = named.get("high", named.get("to"))
     if not _is_number(low, high) or not 0 < high - low <= WIDEST_INTEGER_RANGE or like.dtype == torch.bool:
         return None
     if like.is_floating_point():

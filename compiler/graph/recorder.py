@@ -314,6 +314,8 @@ class Recorder(DispatchMode):
             results = list(tensors_in(variant(*args, **kwargs)))
         for target, result in zip(targets, results, strict=True):
             self._assign(op, target, result)
+        if not schema_of(op).returns:
+            return None
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _assign(self, op: OpOverload, target: torch.Tensor, result: torch.Tensor, versioned: bool = True) -> None:

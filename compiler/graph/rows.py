@@ -47,7 +47,7 @@ def _shape_and_dtype(value: Any) -> tuple[list[int | str] | None, str | None]:
         value = next((item for item in value if isinstance(item, torch.Tensor)), None)
     if not isinstance(value, torch.Tensor):
         return None, None
-    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    shape: list[int | str] = [size if isinstance(size, int) else str(size) for size in value.shape]
     return shape, str(value.dtype).removeprefix("torch.")
 
 

@@ -107,7 +107,7 @@ class Trace:
             raise Unsupported("a checkpointed function writes to an input, which eager does again in the backward pass")
 
     def _take_inputs(self, captured: fx.GraphModule, fake_inputs: Sequence[Any]) -> list[Any]:
-        metadata, views = self.builder.metadata, {}
+        metadata, views = self.builder.metadata, dict[int, View]()
         for node, fake in zip(captured.graph.find_nodes(op="placeholder"), fake_inputs, strict=True):
             value = metadata.describe(fake) if isinstance(fake, torch.Tensor) else fake
             meta = _place_of(node) | {"parameter": bool(node.meta.get("parameter"))}

@@ -93,7 +93,7 @@ def _match(end: fx.Node) -> WrittenOut | None:
         mask = step()
     if _is_binary(chain[-1], _TIMES | _OVER) and type(factor := chain[-1].args[1]) in (int, float) and factor > 0:
         scale = factor if _name(step()) in _TIMES else 1 / factor
-    operands = [*getattr(chain[-1], "args", ()), end.args[1], *([mask.args[1]] if mask else [])]
+    operands: list[Any] = [*getattr(chain[-1], "args", ()), end.args[1], *([mask.args[1]] if mask else [])]
     if not _is_binary(chain[-1], _MATMULS) or not all(isinstance(operand, fx.Node) for operand in operands):
         return None
     if any(len(link.users) != 1 for link in chain):

@@ -111,6 +111,22 @@ def writes_between_forward_and_backward(compile):
     return seen
 
 
+def buffer_updated_between_two_calls(compile):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(4))
+
+        def forward(self, x):
+            return (x - self.centre).sin().sum()
+
+    model, (x,) = Centred(), leaves((8, 4))
+    fast = compile(model)
+    first = fast(x)
+    model.centre.add_(1)
+    return torch.autograd.grad(first + fast(x), x)
+
+
 def input_written_with_history(compile):
     (leaf, weight) = leaves(4, 4)
     x = leaf * 2
@@ -194,6 +210,7 @@ SCENARIOS = [
     *(writes_between_forward_and_backward, input_written_with_history, parameter_clipped_before_use),
     *(second_order_with_dependent_inputs, second_order_through_batch_norm, batched_gradients),
     *(inside_an_outer_checkpoint, under_autocast, changing_sizes, recurrent_layer, complex_numbers),
+    buffer_updated_between_two_calls,
 ]
 
 
