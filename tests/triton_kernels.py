@@ -40,9 +40,9 @@ def forms(rows):
 
 def ptxas_figures(row, folder):
     """Registers and spill bytes, from the assembler that Triton bundles, run on the row's own PTX."""
-    from triton import knobs
+    from triton.backends.nvidia.compiler import get_ptxas
 
-    tool = knobs.nvidia.ptxas_blackwell if row["target"] == "sm_100" else knobs.nvidia.ptxas
+    tool = get_ptxas(int(row["target"].removeprefix("sm_")))
     name = row["target"] + "a" * (row["target"] != "sm_80")
     (folder / "kernel.ptx").write_text(row["ptx"])
     command = [tool.path, "-v", "-lineinfo", "--regAllocOptLevel=2", f"--gpu-name={name}", "kernel.ptx"]

@@ -32,7 +32,7 @@ class Attribution:
             operands = (found[child] for child in expr.children if child in found)
             if origin := forms.recognise(expr) or max(operands, key=rank.__getitem__, default=None):
                 found.setdefault(expr, origin)
-        for expr in reversed(kernel.exprs):  # what is left, such as a load, goes with a value that uses it
+        for expr in reversed(kernel.exprs):  # what is left, such as an index, goes with a value that uses it
             for child in expr.children:
                 found.setdefault(child, found.setdefault(expr, kernel.origins[-1]))
         return found
@@ -60,10 +60,13 @@ class _Forms:
             self._by_form.setdefault(form, array.origin)
 
     def recognise(self, expr: Expr) -> Origin | None:
-        if origin := self._by_form.get(self._form(expr)):
-            return origin if expr.op != "const" else None
+        form = self._form(expr)
+        if expr.op in ("const", "index", "holds"):  # too alike to tell apart
+            return None
+        if origin := self._by_form.get(form):
+            return origin
         candidates = self._by_op.get(_own_op(expr), ())
-        return next(iter(candidates)) if len(candidates) == 1 and expr.op != "const" else None
+        return next(iter(candidates)) if len(candidates) == 1 else None
 
     def _form(self, expr: Expr) -> int:
         """The forms of its operands must be known."""
