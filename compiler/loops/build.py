@@ -9,13 +9,15 @@ import torch
 
 from compiler.loops import expr as ops
 from compiler.loops.expr import Expr
-from compiler.loops.index import Axis, Size, product
+from compiler.loops.index import Axis, Size, axes_of, product
 from compiler.loops.program import Array, Check, Combine, Definition, Map, Origin, Program, Reduce, Scan, Scatter
+from compiler.loops.rewrite import Rewriter
 
 Coords = tuple[Size, ...]
 
-# A 3x3 window is cheaper written out than looped over, and then fuses like any pointwise op.
-UNROLLED_REDUCTION = 9
+# A 3x3 window is cheaper written out than looped over, and then fuses like any pointwise op. Other short
+# reductions keep their loop, which is what lets the steps of a softmax share a kernel.
+UNROLLED_WINDOW = 9
 
 
 class Builder:
@@ -35,11 +37,12 @@ class Builder:
     ) -> Array:
         """An array of `shape` that combines `element(coords, over_coords)` over all of `over`."""
         count = product(over)
-        if isinstance(count, int) and 0 < count <= UNROLLED_REDUCTION:
-            points = list(itertools.product(*map(range, over)))  # type: ignore[arg-type]
-            return self.map(shape, lambda at: _fold(combine, [element(at, point) for point in points]))
         axes, inner = new_axes(shape, "i"), new_axes(over, "r")
         body = element(_coords(axes), _coords(inner))
+        if count == 1 or (isinstance(count, int) and 0 < count <= UNROLLED_WINDOW and _slides(body, inner)):
+            points = itertools.product(*map(range, over))  # type: ignore[arg-type]
+            body = _fold(combine, [Rewriter(dict(zip(inner, point))).value(body) for point in points])
+            return self.add(body.dtype, shape, Map(axes, body))
         if count == 0:
             return self.map(shape, lambda _: identity(combine, body.dtype))
         return self.add(body.dtype, shape, Reduce(axes, inner, combine, body))
@@ -102,6 +105,12 @@ def combined(combine: Combine, left: Expr, right: Expr) -> Expr:
     if left.dtype in ops.HALVES:
         return combined(combine, left.to(torch.float32), right.to(torch.float32)).to(left.dtype)
     return ops.apply({"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[combine], left, right)
+
+
+def _slides(body: Expr, inner: tuple[Axis, ...]) -> bool:
+    """Whether some coordinate moves both with the result's axes and with the reduced ones, as in pooling."""
+    moves = (axes_of(coord) for read in ops.reads([body]) for coord in read.detail.coords)
+    return any(not axes.isdisjoint(inner) and not axes.issubset(inner) for axes in moves)
 
 
 def _fold(combine: Combine, values: list[Expr]) -> Expr:

@@ -24,6 +24,8 @@ def exp_in_two_shapes(x):
 ONE_KERNEL = {
     "bias, relu and sum": (lambda x, b: (x + b).relu().sum(1), [(24, 40), (40,)]),
     "softmax": (lambda x: (x * 0.5).softmax(-1), [(4, 6, 40)]),
+    "softmax of short rows": (lambda x: x.softmax(1), [(3, 9)]),
+    "layer norm of short rows": (lambda x: F.layer_norm(x, (4,)).relu(), [(8, 4)]),
     "softmax down columns": (lambda x: x.softmax(0), [(24, 40)]),
     "three results": (adam, [(101,)] * 4),
     "a stored value and its norm, across a reshape": (residual_norm, [(4, 6, 40), (24, 40)]),
