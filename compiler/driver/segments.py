@@ -1,12 +1,14 @@
 """The segment cache: for each place where a trace can start, the entries compiled there, and how a new one is made."""
 
+import gc
 import linecache
 import os
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +48,18 @@ class _CompileLock:
 
 
 COMPILING = _CompileLock()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that live on, and each full collection that they set off walks all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(eq=False, slots=True)
@@ -131,7 +145,8 @@ class Segments:
                 return False
             started = time.perf_counter()
             try:
-                entry = self._compile(place, start)
+                with _collector_paused():
+                    entry = self._compile(place, start)
                 for listener in self.listeners:
                     listener(entry)
                 place.entries.append(entry)
