@@ -14,7 +14,6 @@ __all__ = ["FakeTensor"]
 # The op needs the values in a tensor, which a fake does not have.
 NEEDS_DATA = (fake_tensor.DataDependentOutputException,)
 SIZE_NEEDS_DATA = (fake_tensor.DynamicOutputShapeException,)
-NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 
 _META = torch.device("meta")
 storage_id = torch._C._storage_id

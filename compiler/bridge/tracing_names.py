@@ -30,7 +30,6 @@ call_with_hooks = torch.nn.Module._call_impl
 DISABLED_MARK = "_torchdynamo_disable"
 CONSTANT_MARK = "_dynamo_marked_constant"
 COMPILED_ORIGINAL = "_torchdynamo_orig_callable"
-COMPILED_WRAPPER = "_torchdynamo_wrapper_id"
 LAZILY_DISABLED_CODE = torch._disable_dynamo(lambda: None).__code__
 GRAPH_BREAK = ("torch._dynamo.decorators", "graph_break")
 # Hints to Dynamo, which change nothing that a program can see.
@@ -73,6 +72,7 @@ SETTINGS = (
     torch.get_default_device,
     torch.get_num_threads,
     torch.is_anomaly_enabled,
+    torch.is_anomaly_check_nan_enabled,
     torch.are_deterministic_algorithms_enabled,
     torch.get_float32_matmul_precision,
     torch.cuda.is_available,
@@ -106,7 +106,7 @@ PURE = (
     torch._C._nn._parse_to,
     torch.nn._reduction.get_enum,
 )
-ASSERT, CHECKS = torch._assert, (torch._check, torch._check_value, torch._check_index)
+ASSERT = torch._assert
 CHECK_WITH = torch._check_with
 CHECK_ALL, CHECK_ALL_WITH = torch._check_tensor_all, torch._check_tensor_all_with
 assert_in_graph = torch._assert_async
@@ -128,6 +128,11 @@ def operator_functions() -> Iterator[Any]:
                 yield function
     for name in torch.masked._ops.__all__:
         yield getattr(torch.masked, name)
+
+
+def scripted_original(scripted: Any) -> Any:
+    """The Python function that `torch.jit.script` was given, or None."""
+    return getattr(scripted, "_torchdynamo_inline", None)
 
 
 def custom_operator(definition: Any) -> Any:

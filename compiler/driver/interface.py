@@ -36,12 +36,8 @@ def compile(model: Any = None, /, **options: Any) -> Any:
     if not callable(model):
         raise TypeError(f"compile takes a function or an nn.Module, and a {type(model).__name__} is not callable")
     if (earlier := compiled_of(model)) is not None:
-        if isinstance(model, torch.nn.Module):
-            model = earlier.target
-        else:
-            model = (
-                MethodType(model.__wrapped__, model.__self__) if isinstance(model, MethodType) else model.__wrapped__
-            )  # type: ignore[attr-defined]
+        original = earlier.target if isinstance(model, torch.nn.Module) else model.__wrapped__
+        model = MethodType(original, model.__self__) if isinstance(model, MethodType) else original
     if isinstance(model, torch.nn.Module):
         return compile_module(model, checked)
     compiled = Compiled(model, checked)

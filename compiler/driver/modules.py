@@ -78,7 +78,7 @@ def _derive(base: type, members: dict[str, Any]) -> type:
 
 def compile_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
     compiled = Compiled(module, options)
-    wrapper = object.__new__(_subclass(type(module)))
+    wrapper: torch.nn.Module = object.__new__(_subclass(type(module)))
     object.__setattr__(wrapper, "__dict__", vars(module))
     object.__setattr__(wrapper, "__call__", compiled.caller(module, compiled.start))
     object.__setattr__(wrapper, "_compiler_forward", None)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from compiler.bridge import tracing_fakes
 from compiler.bridge.tracing_fakes import FakeTensor
-from compiler.tracer.breaks import Break
+from compiler.guards.checks import Check
+from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import NotPlain, describe, plain
 from compiler.tracer.registry import model
 from compiler.tracer.values import Decline, is_constant
@@ -18,6 +20,50 @@ if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
 _IMPURE = ("save", "load", "dump", "tofile", "fromfile", "genfromtxt", "memmap", "set", "printoptions", "errstate")
+
+
+def _root(array: numpy.ndarray) -> numpy.ndarray:
+    while isinstance(array.base, numpy.ndarray):
+        array = array.base
+    return array
+
+
+class Arrays:
+    """Keeps track of who shares an array's memory, since the trace works on copies."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._borrowed: dict[int, numpy.ndarray] = {}  # memory that something outside the trace's arrays also has
+        self._tensors: dict[int, int] = {}  # the storage of the fake that shares it
+
+    def readable(self, array: numpy.ndarray) -> numpy.ndarray:
+        """An array that native code may read. One from outside is guarded by its contents, and cannot be written."""
+        outside = self._tracer.outside
+        if self._tensors.get(id(_root(array))) in self._tracer.recorder.written:
+            raise Break("value", "reading an array that was written through a tensor")
+        known = outside.known.get(id(array))
+        if known is None:
+            return array
+        if known.contents is None:
+            if self._tracer.settings.profile.changed(known.source, hash(array.tobytes())):
+                raise Break("array", known.source.label)
+            known.contents = array.copy()
+            known.contents.flags.writeable = False
+            self._borrowed[id(known.contents)] = known.contents
+            outside.guard(Check.BITS, known.source, known.contents)
+        return known.contents
+
+    def share(self, array: numpy.ndarray, fake: FakeTensor) -> None:
+        root = self._borrowed[id(_root(array))] = _root(array)
+        self._tensors[id(root)] = tracing_fakes.storage_id(fake)
+        if id(array) not in self._tracer.outside.known:
+            array.flags.writeable = root.flags.writeable = False  # a later write must break
+
+    def release(self, array: numpy.ndarray) -> None:
+        """The array outlives the trace, as a copy. That is right only if nothing else has its memory."""
+        if id(_root(array)) in self._borrowed:
+            raise GiveUp("object", "an array that shares memory with a tensor or another array")
+        self._borrowed[id(_root(array))] = _root(array)
 
 
 def is_numpy_function(function: Any) -> bool:
@@ -62,16 +108,18 @@ def _from_numpy(tracer: Tracer, array: Any) -> Any:
     if type(array) is not numpy.ndarray:
         return Decline
     tensor = tracer.recorder.constant_tensor(array)
-    if id(array) in tracer.outside.known:
-        return tensor
-    array.flags.writeable = False  # the two share memory in eager, so a later write to the array must break
-    return tracer.recorder.record("clone", (tensor,), {})
+    if id(array) not in tracer.outside.known:
+        tensor = tracer.recorder.record("clone", (tensor,), {})
+    tracer.arrays.share(array, tensor)
+    return tensor
 
 
-def as_tensor_data(tracer: Tracer, data: Any) -> Any:
+def as_tensor_data(tracer: Tracer, data: Any, shares: bool) -> Any:
     """The data of `torch.tensor`, as a fake if NumPy decides its dtype, or else unchanged."""
     if type(data) is numpy.ndarray:
-        return _from_numpy(tracer, data)
+        if shares:
+            return _from_numpy(tracer, data)
+        return tracer.recorder.record("clone", (tracer.recorder.constant_tensor(data),), {})
     try:
         values = plain(tracer, data) if _holds_numpy(tracer, data) else None
     except NotPlain:

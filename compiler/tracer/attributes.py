@@ -134,8 +134,8 @@ def read_field(tracer: Tracer, descriptor: Any, owner: Any) -> Any:
         return namespace(tracer, owner)
     if name == "__class__":
         return tracer.type_of(owner)
-    if type(owner) is numpy.ndarray:
-        return natively(field_value, descriptor, outside.array(owner))
+    if type(owner) is numpy.ndarray and name not in ("shape", "ndim", "size", "dtype"):
+        return natively(field_value, descriptor, tracer.arrays.readable(owner))
     known = outside.about(owner)
     is_fixed = name is None or (name in _FIXED_CLASS_FIELDS and issubclass(type(owner), type))
     if known is None or is_fixed or known.value is not known.real:
@@ -239,7 +239,8 @@ def _through_super(tracer: Tracer, proxy: Any, name: str) -> Any:
 def _of_value(tracer: Tracer, owner: Any, name: str) -> Any:
     kind = tracer.type_of(owner)
     for base in kind.__mro__:
-        if type(found := vars(base).get(name)) in (FunctionType, *C_METHODS[:2]):
+        found: Any = vars(base).get(name)
+        if type(found) in (FunctionType, *C_METHODS[:2]):
             return MethodType(found, owner)
         if found is not None:
             break

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from compiler.bridge import tracing_names
+from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bridge.tracing_modes import Modes
 from compiler.bytecode.machine import Raised
@@ -35,6 +35,7 @@ class TracedFunction:
     backward: Subgraph
     differentiable: Sequence[bool]  # for each result
     __name__: str
+    writes_gradients: bool = False
 
     def __call__(self, *inputs: Any) -> tuple:
         return _Replay.apply(self, *inputs)
@@ -54,7 +55,9 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
         kept = [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers)]
-        results = ctx.function.backward(*[gradient.contiguous() for gradient in gradients], *kept)
+        prepare = torch.Tensor.clone if ctx.function.writes_gradients else torch.Tensor.contiguous
+        dense = [prepare(gradient, memory_format=torch.contiguous_format) for gradient in gradients]
+        results = ctx.function.backward(*dense, *kept)
         return None, *results, *[None] * (ctx.inputs - len(results))
 
 
@@ -86,6 +89,8 @@ def _trace_both_ways(tracer: Tracer, function: Any, context: FunctionContext, ar
 
     backward = Region(tracer, Modes(grad=False, autocast=()))
     incoming = [backward.parameter(item.shape, item) if type(item) is FakeTensor else None for item in results]
+    memory = {tracing_fakes.storage_id(item) for item in incoming if item is not None}
+    tracer.recorder.allocated += memory  # it may write to the gradients, and then gets copies
     outgoing = tracer.call(tracer.call(getattr, function, "backward"), context, *incoming)
     backward.close(f"{name}.backward")
     outgoing = list(outgoing) if type(outgoing) is tuple else [outgoing]
@@ -104,6 +109,7 @@ def _trace_both_ways(tracer: Tracer, function: Any, context: FunctionContext, ar
     inputs = arguments + [node for node in forward.needs(outputs) if node not in arguments]
     differentiable = [all(tensor is not other for other in context.non_differentiable) for tensor in tensors]
     traced = TracedFunction(forward.extract(inputs, outputs), backward.extract(kept, gradients), differentiable, name)
+    traced.writes_gradients = not memory.isdisjoint(tracer.recorder.written)
     backward.erase()
     forward.erase()
     made = iter(tracer.recorder.record(traced, values_of(inputs), {}))

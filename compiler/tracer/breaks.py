@@ -23,6 +23,10 @@ CATALOGUE = {
         "the size of the result of {} depends on the data",
         "Keep the shape fixed: use torch.where or masked_fill, or pass the size (output_size=, num_classes=).",
     ),
+    "array": Reason(
+        "NumPy computes on {}, whose contents change between calls",
+        "Convert it with torch.from_numpy first, and compute with torch ops.",
+    ),
     "output": Reason(
         "{} does input or output",
         "Move it out of the compiled function, or return the values and print them afterwards.",

@@ -13,6 +13,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy
+import torch
 
 from compiler.bridge import tracing_names
 from compiler.bytecode.decode import decode
@@ -78,6 +79,9 @@ def invoke(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str,
         return _call_native(tracer, function, args, kwargs)
     if issubclass(kind, (*tracing_names.OPERATOR_TYPES, tracing_names.CustomOp)):
         return tracer.tensors.call_operator(function, args, kwargs)
+    if kind is torch.jit.ScriptFunction and (original := tracing_names.scripted_original(function)) is not None:
+        pin(tracer, function)
+        return invoke(tracer, tracer.outside.load(tracer.outside.sources.constant(original), original), args, kwargs)
     if is_value(function) and callable(function):
         return call_pure(function, tracer, *args, **kwargs)
     method = tracer.lookup(tracer.type_of(function), "__call__")

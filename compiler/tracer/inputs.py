@@ -56,7 +56,7 @@ class Inputs:
         tracer.recorder.tensor_input(fake, tensor)
         return fake
 
-    def fake_of(self, tensor: TensorInput, storages: dict[int, torch.UntypedStorage]) -> torch.Tensor:
+    def fake_of(self, tensor: TensorInput, storages: dict[int, torch.UntypedStorage]) -> tracing_fakes.FakeTensor:
         """A new fake. Those made with the same `storages` share memory as the real tensors do."""
         real, fakes = tensor.real, self._tracer.fakes
         memory, offset = tracing_fakes.storage_id(real), real.storage_offset()

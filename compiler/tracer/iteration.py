@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
 GENERATORS = (TracedGenerator, Generator)
-_NATIVE_CURSORS = (type(iter([])), type(iter(())))
+_NATIVE_CURSORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 _INDEXED = (list, tuple, range, str, bytes, torch.Size)
 
 
@@ -138,9 +138,9 @@ def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
         if not tracer.equal(dicts.length(tracer, mapping), length):
             raise Raised(RuntimeError(RESIZED))
     if tracer.call(operator.ge, position, length):
-        attributes.write_field(tracer, Cursor.sequence, cursor, ())
+        attributes.write_field(tracer, vars(Cursor)["sequence"], cursor, ())
         return DONE
-    attributes.write_field(tracer, Cursor.position, cursor, tracer.call(operator.add, position, 1))
+    attributes.write_field(tracer, vars(Cursor)["position"], cursor, tracer.call(operator.add, position, 1))
     item = (
         sequences.getitem(tracer, sequence, position)
         if is_container
@@ -170,7 +170,7 @@ def items_of(tracer: Tracer, iterable: Any) -> list:
     if kind in DICT_VIEWS:
         return dicts.view_items(tracer, iterable)
     if kind is numpy.ndarray:
-        return natively(list, tracer.outside.array(iterable))
+        return natively(list, tracer.arrays.readable(iterable))
     if kind is FakeTensor:
         if not iterable.ndim:
             raise Raised(TypeError("iteration over a 0-d tensor"))

@@ -7,6 +7,7 @@ assumed to pass: the graph checks it, and if the check fails, eager runs the cal
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +41,24 @@ def constant_value(tracer: Tracer, fake: FakeTensor) -> torch.Tensor | None:
         return None  # eager will raise it
     finally:
         torch.set_rng_state(state)
+
+
+def with_sizes_as_ints(tracer: Tracer, args: Sequence[Any]) -> list[Any] | None:
+    """An op's arguments with constant integer scalars as ints, as in `x.view(torch.tensor(6))`. None if none is."""
+    changed = False
+
+    def convert(value: Any) -> Any:
+        nonlocal changed
+        if type(value) is tuple or type(value) is list:
+            return type(value)(map(convert, tracer.items_of(value)))
+        is_scalar = type(value) is FakeTensor and not value.ndim and value.dtype in (torch.int32, torch.int64)
+        if not is_scalar or (known := constant_value(tracer, value)) is None:
+            return value
+        changed = True
+        return int(known)
+
+    converted = [convert(arg) for arg in args]
+    return converted if changed else None
 
 
 def _ancestors(tracer: Tracer, last: fx.Node) -> set[fx.Node] | None:

@@ -68,8 +68,10 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
     if not (is_pure or is_numpy or place in tracing_names.DYNAMO_HINTS):
         return Decline
     attributes.guard_function(tracer, function)
-    if is_numpy:
+    if is_numpy and not any(map(tracer.is_tensor, args)):
         return arrays.call(tracer, function, args, kwargs)
+    if is_numpy:
+        return Decline  # it may only ask about the tensor's type or shape
     if not is_pure:
         return None
     try:
@@ -85,7 +87,7 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
 def refusal(function: Any, name: str) -> Break:
     """The break for native code that has no model."""
     owner = getattr(function, "__objclass__", type(getattr(function, "__self__", None)))
-    if issubclass(owner, random.Random.__base__) or owner is torch.Generator or "random" in owner.__module__:  # type: ignore[arg-type]
+    if issubclass(owner, random.Random.__base__) or owner is torch.Generator or "random" in name:  # type: ignore[arg-type]
         return Break("random", name)
     if function in (print, open, input) or owner.__module__ == "_io":
         return Break("output", name)

@@ -74,7 +74,7 @@ class Metadata:
         if answer is _InPlace or answer is _Same:
             return first
         if type(answer) is _View:
-            memory, offset = first.untyped_storage(), first.storage_offset() + answer.shift
+            memory, offset = first.untyped_storage(), int(first.storage_offset()) + answer.shift
             return self._fakes.tensor(answer.shape, answer.strides, first.dtype, first.device, memory, offset)
         result = self._fakes.tensor(answer.shape, answer.strides, answer.dtype, answer.device)
         if answer.requires_grad:

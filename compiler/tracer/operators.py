@@ -17,7 +17,7 @@ from compiler.bytecode.machine import Raised
 from compiler.tracer import dicts, sequences, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
-from compiler.tracer.registry import model, model_each
+from compiler.tracer.registry import methods, model, model_each
 from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant, is_value
 
 if TYPE_CHECKING:
@@ -102,12 +102,7 @@ def _by_protocol(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
             return result
     if function is operator.eq or function is operator.ne:
         return tracer.outside.same(left, right) == (function is operator.eq)
-    if FakeTensor in (type(left), type(right)):
-        raise Break(
-            "op-error", f"{function.__name__} of a {left_kind.__name__} and a {right_kind.__name__} is not an op"
-        )
-    kinds = f"'{left_kind.__name__}' and '{right_kind.__name__}'"
-    raise Raised(TypeError(f"unsupported operand type(s) for {function.__name__}: {kinds}"))
+    raise Break("op-error", f"{function.__name__} does not take a {left_kind.__name__} and a {right_kind.__name__}")
 
 
 def _attempt(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
@@ -222,6 +217,8 @@ def _len(tracer: Tracer, value: Any) -> Any:
         if not value.ndim:
             raise Raised(TypeError("len() of a 0-d tensor"))
         return tracer.numbers.simplify(value.shape[0])
+    if kind is numpy.ndarray and (shape := tracer.call(getattr, value, "shape")):
+        return shape[0]
     if _is_simple(value):
         return call_pure(len, tracer, value)
     if tracer.lookup(tracer.type_of(value), "__len__") is NULL:
@@ -283,14 +280,14 @@ def _object_eq(tracer: Tracer, left: Any, right: Any) -> Any:
     return True if tracer.outside.same(left, right) else NotImplemented
 
 
-@model(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@model(*methods((object,), "__lt__", "__le__", "__gt__", "__ge__"))
 def _unordered(tracer: Tracer, left: Any, right: Any) -> Any:
     return NotImplemented
 
 
 @model_each(str, repr, ascii, format)
 def _to_text(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    value = args[0] if args else ""
+    value: Any = args[0] if args else ""
     kind = tracer.type_of(value)
     if kind is str and len(args) == 1 and function in (str, format):
         return value

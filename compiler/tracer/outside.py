@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, MethodWrapperType
 from typing import TYPE_CHECKING, Any
 
-import numpy
 import torch
 
 from compiler.bytecode.instructions import NULL
@@ -222,6 +221,12 @@ class Outside:
             return self._tracer.numbers.variable(value).value
         return tuple(map(self.real_of, value)) if type(value) is tuple else value
 
+    def traced(self, real: Any) -> Any:
+        """The traced value of something that has been loaded, and fixed if it is a number."""
+        if type(real) is tuple:
+            return tuple(map(self.traced, real))
+        return self._by_real[id(real)].value if id(real) in self._by_real else real
+
     def same(self, left: Any, right: Any) -> bool:
         """`left is right`. Two objects from outside are guarded to stay two."""
         if left is right:
@@ -262,17 +267,6 @@ class Outside:
             elif len(group) > 2:
                 objects = self.sources.gather([known.source for known in group])
                 self.guard(Check.TRUE, self.sources.apply(all_distinct, objects), topic="aliasing")
-
-    def array(self, array: numpy.ndarray) -> numpy.ndarray:
-        """An array that native code may read. One from outside is guarded by its contents, and cannot be written."""
-        known = self.known.get(id(array))
-        if known is None:
-            return array
-        if known.contents is None:
-            known.contents = array.copy()
-            known.contents.flags.writeable = False
-            self.guard(Check.BITS, known.source, known.contents)
-        return known.contents
 
 
 _SETTLED_FOR_CONSTANTS = (Check.TYPE, Check.IDENTITY, Check.VALUE)

@@ -52,7 +52,7 @@ def plain(tracer: Tracer, value: Any) -> Any:
     if kind is slice:
         return slice(*plain(tracer, (value.start, value.stop, value.step)))
     if kind is numpy.ndarray and value.dtype != object:
-        return tracer.outside.array(value)
+        return tracer.arrays.readable(value)
     if issubclass(kind, str | int | float):
         return value
     raise NotPlain(value)

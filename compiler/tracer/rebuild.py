@@ -121,6 +121,8 @@ class Rebuilder:
             return f"({self.listing(value)})"
         if issubclass(kind, tuple):
             return self.call(make_tuple, kind, tuple(tuple.__iter__(value)))
+        if kind is set and all(map(is_constant, value)) and list(value.copy()) == list(value):
+            return f"{self._writer.constant(value)}.copy()"  # adding the members one by one could change their order
         if kind is frozenset:
             return self.call(frozenset, tuple(value))
         if kind is slice:
@@ -138,6 +140,7 @@ class Rebuilder:
         if kind is types.MappingProxyType:
             return self.call(kind, viewed(value))
         if kind is numpy.ndarray:
+            self._tracer.arrays.release(value)
             return f"{self._writer.constant(value)}.copy('K')"
         if kind is property:
             return self.call(property, value.fget, value.fset, value.fdel)
@@ -241,7 +244,7 @@ class Rebuilder:
     def _is_needed(self, frame: Frame, slot: int) -> bool:
         """A tensor that nothing will read again need not leave the graph."""
         value = frame.locals[slot]
-        if type(value) is not FakeTensor or id(value) in self._tracer.outside.known:
+        if type(value) not in (FakeTensor, numpy.ndarray) or id(value) in self._tracer.outside.known:
             return True
         # A frame that waits for a call may yet go to the handler around that call.
         handler = frame.current.handler

@@ -35,6 +35,7 @@ _TAKES_ANY_FLOAT = re.compile(
     r"|setitem|scalar_tensor)"
 )
 _WRITES_UNSEEN = re.compile(r"batch_norm|instance_norm")  # their statistics change without a new version
+_PYTHON_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool, complex: torch.complex128}
 _SYMBOLIC_OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
     "Mod": operator.mod, "PythonMod": operator.mod, "Max": torch.sym_max, "Min": torch.sym_min,
@@ -270,7 +271,7 @@ class Recorder:
         if kind is numpy.ndarray:
             return self._for_fakes(self.constant_tensor(value), call)
         if value is int or value is float or value is bool or value is complex:
-            return torch.empty(0, dtype=value).dtype
+            return _PYTHON_DTYPES[value]
         if issubclass(kind, str | int):
             return str.__str__(value) if issubclass(kind, str) else int.__int__(value)
         if kind is Opaque:
@@ -285,7 +286,7 @@ class Recorder:
         try:
             if id(array) in outside.known:
                 return outside.read_again(torch.from_numpy, array)
-            tensor = torch.from_numpy(array.copy())
+            tensor = torch.from_numpy(self._tracer.arrays.readable(array).copy("K"))
         except (TypeError, ValueError) as error:
             raise _failure("from_numpy", error) from None
         return outside.load(outside.sources.constant(tensor, "array"), tensor)
@@ -320,6 +321,7 @@ class Recorder:
             return int(expression)
         if expression in self._numbers:
             return self._numbers[expression]
+        node: Any
         if expression.is_Symbol:
             method, tensor, dim = self._symbol_makers[expression]
             with self.graph.inserting_after(self._first_operation):  # before any op can reshape the input in place

@@ -24,7 +24,7 @@ SETS = (set, frozenset)
 
 
 def raw_items(sequence: Any) -> list:
-    return list(base_of(sequence, SEQUENCES).__iter__(sequence))  # type: ignore[union-attr]
+    return list(base_of(sequence, SEQUENCES).__iter__(sequence))
 
 
 def _from_outside(tracer: Tracer, sequence: Any) -> Known | None:
@@ -48,7 +48,7 @@ def storage(tracer: Tracer, sequence: Any) -> Any:
         if base is deque:
             known.contents = deque(items, tracer.numbers.fix(tracer.call(getattr, sequence, "maxlen")))
         else:
-            known.contents = items if base is list else base(as_key(tracer, item) for item in items)  # type: ignore[misc]
+            known.contents = items if base is list else base(as_key(tracer, item) for item in items)
         for method, args in known.deferred:
             method(known.contents, *args)
         known.touched.add(EVERYTHING)
@@ -58,6 +58,9 @@ def storage(tracer: Tracer, sequence: Any) -> Any:
 def contents(tracer: Tracer, sequence: Any) -> Any:
     """The items, in a builtin container that must not be written to."""
     held = storage(tracer, sequence)
+    if held is not sequence and type(held) in SETS and not tracer.outside.known[id(sequence)].written:
+        # A copy of a set may have another order.
+        return [tracer.outside.traced(item) for item in raw_items(sequence)]
     return held if type(held) in SEQUENCES else raw_items(held)
 
 
@@ -106,7 +109,7 @@ def getitem(tracer: Tracer, sequence: Any, index: Any) -> Any:
         return tracer.numbers.compute(operator.getitem, (sequence, index))
     held = storage(tracer, sequence)
     base = torch.Size if type(held) is torch.Size else base_of(held, SEQUENCES)
-    found = natively(base.__getitem__, held, as_index(tracer, index))  # type: ignore[union-attr]
+    found = natively(base.__getitem__, held, as_index(tracer, index))
     return tracer.numbers.simplify(found) if type(found) is torch.SymInt else found
 
 
@@ -271,7 +274,7 @@ def _has_member(tracer: Tracer, members: Any, value: Any) -> bool:
         )
         return value in members
     held = storage(tracer, members)
-    return base_of(held, SETS).__contains__(held, as_key(tracer, value))  # type: ignore[union-attr]
+    return base_of(held, SETS).__contains__(held, as_key(tracer, value))
 
 
 @model_each(set.add, set.discard, set.remove)

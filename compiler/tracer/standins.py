@@ -406,7 +406,8 @@ def _batched(iterable: Any, n: int) -> Iterator:
 
 @stands_for(object.__ne__)
 def _not_equal(left: Any, right: Any) -> Any:
-    equal = type(left).__eq__(left, right)
+    kind: Any = type(left)
+    equal = kind.__eq__(left, right)
     return equal if equal is NotImplemented else not equal
 
 
@@ -420,6 +421,11 @@ def _reduce_ex(instance: Any, protocol: int) -> Any:
     items = iter(instance) if isinstance(instance, list) else None
     pairs = iter(instance.items()) if isinstance(instance, dict) else None
     return copyreg.__newobj__, (kind, *args), instance.__getstate__(), items, pairs  # type: ignore[attr-defined]
+
+
+@stands_for(set.__reduce__, frozenset.__reduce__)
+def _reduce_set(members: Any) -> Any:
+    return type(members), (list(members),), members.__getstate__()
 
 
 @stands_for(object.__getstate__)

@@ -33,7 +33,7 @@ _VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _QUERIES = frozenset({
     "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
     "is_signed", "element_size", "get_device", "is_same_size", "is_conj", "is_neg", "result_type", "has_names",
-    "dim_order",
+    "dim_order", "_has_compatible_shallow_copy_type",
 })  # fmt: skip
 _READS_VALUES = ("item", "tolist")
 _REFUSED = {
@@ -117,6 +117,8 @@ class Tensors:
             known.writes[name], known.written = value, True
             known.touched.add(name)
             tracer.outside.effect(setattr, fake, name, value)
+        elif name == "data" and value is fake:
+            return  # `module.to(...)` with nothing to convert
         elif name == "data" and type(value) is FakeTensor and self._may_swap_data(fake, value):
             data = tracer.recorder.record(getattr, (value, "data"), {}, "data")
             fake.data = data
@@ -163,7 +165,13 @@ class Tensors:
             return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
         if kwargs.get("requires_grad") is True:
             return self.new_leaf(tracer.recorder.record(target, args, kwargs | {"requires_grad": False}, name))
-        return tracer.recorder.record(target, args, kwargs, name)
+        try:
+            return tracer.recorder.record(target, args, kwargs, name)
+        except Break as refusal:
+            sizes = known_values.with_sizes_as_ints(tracer, args) if refusal.kind == "value" else None
+            if sizes is None:
+                raise
+        return tracer.recorder.record(target, sizes, kwargs, name)
 
     def new_leaf(self, data: Any, kind: type = torch.Tensor, requires_grad: bool = True) -> Any:
         """A leaf of autograd cannot start inside a graph. One of constant data is made before it, as an input."""
@@ -266,10 +274,7 @@ def _make_tensor(function: Any, tracer: Tracer, data: Any, *args: Any, **kwargs:
             raise Break("value", "torch.tensor of a list of tensors")
         data = tracer.call(torch.Tensor.detach, tracer.call(torch.stack, data))
     elif type(data) is not FakeTensor:
-        is_shared = type(data) is numpy.ndarray and function is not torch.tensor
-        data = arrays.as_tensor_data(tracer, data)
-        if type(data) is FakeTensor and not is_shared:
-            data = tracer.call(torch.Tensor.clone, data)
+        data = arrays.as_tensor_data(tracer, data, shares=function is not torch.tensor)
     elif function is torch.tensor:
         data = tracer.call(torch.Tensor.clone, tracer.call(torch.Tensor.detach, data))
     target = torch.as_tensor if type(data) is FakeTensor and function is torch.tensor else function

@@ -31,6 +31,7 @@ from compiler.tracer import (
     operators,
     transforms,
 )
+from compiler.tracer.arrays import Arrays
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.inputs import Inputs
 from compiler.tracer.metadata import Metadata
@@ -92,6 +93,7 @@ class Tracer(Machine):
         self.classes = attributes.Classes(self)
         self.modules = Modules(self)
         self.tensors = Tensors(self)
+        self.arrays = Arrays(self)
         self.modes = ModeState(self)
         self.lookup = self.classes.lookup
         self.generators: list[TracedGenerator] = []
@@ -100,7 +102,8 @@ class Tracer(Machine):
         self.raised_at: Location | None = None
         self.steps = 0
         self._outer_step = 0  # the step of the instruction that a break would be at
-        self._stop_step, self._stop = stop or (0, None)
+        self._stop_step = stop[0] if stop else 0
+        self._stop = stop[1] if stop else None
         self._kept: list[Any] = []
 
     def run(self) -> Any:

@@ -3,7 +3,6 @@
 import collections
 import decimal
 import enum
-import operator
 import re
 import types
 from typing import Any
@@ -84,10 +83,9 @@ _SINGLETONS = (
 )  # fmt: skip
 DICT_VIEWS = {
     type(getattr(mapping, kind)()): (type(mapping), kind)
-    for mapping in ({}, collections.OrderedDict())
+    for mapping in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
     for kind in ("keys", "values", "items")
 }
-GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -99,6 +97,8 @@ def is_value(value: Any) -> bool:
 
 
 def _is_value_type(kind: type) -> bool:
+    if kind.__module__ == "sys":
+        return issubclass(kind, tuple)  # `version_info` and its like
     return issubclass(kind, numpy.generic | numpy.dtype) or (
         kind.__module__ in VALUE_MODULES and not issubclass(kind, type)
     )
@@ -143,7 +143,8 @@ def native_base(kind: type) -> type:
     return kind
 
 
-def base_of(value: Any, bases: tuple[type, ...]) -> type | None:
+def base_of(value: Any, bases: tuple[type, ...]) -> Any:
+    """The first of `bases` that the value is an instance of, or None."""
     kind = type(value)
     for base in bases:
         if issubclass(kind, base):

@@ -33,7 +33,8 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient.neg() * ctx.gain, None
+        gradient *= ctx.gain
+        return gradient.neg(), None
 
 
 class Product(torch.autograd.Function):

@@ -9,6 +9,7 @@ import math
 import numbers
 import os
 import re
+import sys
 import threading
 import typing
 import warnings
@@ -48,6 +49,11 @@ def cached_table(size):
     return torch.arange(float(size))
 
 
+@torch.jit.script
+def scripted(x):
+    return x * torch.tanh(F.softplus(x))
+
+
 @torch.jit.script_if_tracing
 def scripted_if_tracing(x):
     return x.sigmoid()
@@ -64,7 +70,7 @@ def numpy_tables(x):
     table = np.zeros((2, 3), dtype="float32")
     table[:, ::2] = np.sin(np.arange(2))[:, None]
     rows = torch.tensor([np.cos(n) for n in range(3)])
-    return x + torch.from_numpy(table) + torch.from_numpy(WEIGHTS) + torch.FloatTensor(table * WEIGHTS), rows, table
+    return x + torch.from_numpy(table) + torch.from_numpy(WEIGHTS) + torch.FloatTensor(table * WEIGHTS), rows, table * 2
 
 
 @idiom
@@ -78,7 +84,14 @@ def legacy_constructors(x):
 def small_constant_tensors(x):
     depth = torch.sqrt(torch.tensor(x.shape[-1], dtype=torch.float32))
     count = int(torch.prod(torch.tensor(x.shape)))
-    return x / depth, x.view(count), torch.tensor([x.sum(), x.mean()]), torch.as_tensor(x), torch.tensor(3).item()
+    return (
+        x / depth,
+        x.view(count),
+        x.view(torch.tensor(x.shape).prod()),
+        torch.tensor([x.sum(), x.mean()]),
+        torch.as_tensor(x),
+        torch.tensor(3).item(),
+    )
 
 
 @idiom
@@ -143,13 +156,13 @@ def copies(x):
 @idiom
 def patterns_versions_and_environment(x):
     factor = int(re.match(r"scale_(\d+)", "scale_4").group(1)) + len(re.compile("a+").findall("aa b a"))
-    recent = torch.__version__ >= "2.0" and int(torch.__version__.split(".")[0]) >= 2
+    recent = torch.__version__ >= "2.0" and sys.version_info >= (3, 11) and int(torch.__version__.split(".")[0]) >= 2
     return x * factor, recent, os.environ.get("NO_SUCH_VARIABLE", "0"), torch.cuda.is_available()
 
 
 @idiom
 def caches_and_weak_references(x):
-    return x + cached_table(3) * REGISTRY[LINEAR], scripted_if_tracing(x)
+    return x + cached_table(3) * REGISTRY[LINEAR], scripted_if_tracing(x), scripted(x)
 
 
 @idiom

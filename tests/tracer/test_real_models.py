@@ -13,6 +13,19 @@ def test_architecture_is_one_graph(name):
     assert_one_graph(zoo.check(zoo.MODELS[name], backend="eager"))
 
 
+def test_transformer_with_a_break_in_each_of_32_layers_stays_compiled():
+    model, _, inputs = zoo.hugging_face("llama", "ForCausalLM", zoo.text, zoo.GROUPED | {"num_hidden_layers": 32})
+    for layer in model.eval().model.layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: compiler.graph_break())
+    fast = compiler.compile(model, backend="eager")
+    with torch.no_grad():
+        torch.testing.assert_close(fast(**inputs).logits, model(**inputs).logits)
+    report = compiler.report(fast)
+    assert reasons(report, "uncompiled") == []
+    assert report.table("breaks")[0]["count"] == 32
+    assert compilations(report) <= 5
+
+
 def test_pretrained_model_generates_eagers_tokens_with_every_forward_compiled():
     import transformers
 

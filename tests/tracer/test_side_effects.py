@@ -3,6 +3,7 @@
 import collections
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -106,6 +107,42 @@ def test_data_of_a_tensor_is_replaced():
 
     with torch.no_grad():
         assert_one_graph(compare(function, lambda: (torch.ones(3), nn.Parameter(torch.arange(3.0))), backend="auto"))
+
+
+def write_through_a_view_of_the_argument(x, array):
+    tail = array[1:]
+    tail[0] = 7
+    return x * array.sum()
+
+
+def write_through_a_tensor(x, array):
+    own = numpy.ones(3)
+    for shared in (own, array):
+        torch.from_numpy(shared).add_(x)
+    return own.sum(), array.sum(), own
+
+
+def write_after_sharing(x, array):
+    own = numpy.ones(3)
+    tensor = torch.from_numpy(own)
+    own[0] = 4
+    return tensor + x
+
+
+@pytest.mark.parametrize(
+    "function", [write_through_a_view_of_the_argument, write_through_a_tensor, write_after_sharing]
+)
+def test_arrays_that_share_memory_see_each_others_writes(function):
+    compare(function, lambda: (torch.ones(3), numpy.ones(3)))
+
+
+def test_array_argument_whose_contents_change_stays_compiled():
+    def function(x, array):
+        return x * len(array) + torch.from_numpy(array) + torch.from_numpy(array * 2)
+
+    report = compare(function, *[lambda n=n: (torch.ones(3), numpy.full(3, n)) for n in range(12)], calls=1)
+    assert_compiled(report)
+    assert compilations(report) <= 3
 
 
 def test_module_hooks_of_every_kind():
