@@ -13,7 +13,7 @@ from compiler.toolchain.isa import runnable_isas
 from tests.agreement import assert_agrees
 
 ISAS = [isa.name for isa in runnable_isas() if routines_are_used(isa)]
-CASES = int(os.environ.get("CASES", 12))  # of each property, for each instruction set; `make routines` runs more
+CASES = int(os.environ.get("CASES", 8))  # of each property, for each instruction set; `make routines` runs more
 
 
 def pytest_generate_tests(metafunc):

@@ -88,6 +88,13 @@ def test_depthwise(rng, checked):
     assert result.routines in (["depthwise"], ["wide_depthwise"])
 
 
+@pytest.mark.parametrize(("taps", "padding", "dilation"), [(3, 1, 1), (3, 0, 1), (2, 3, 2), (5, 2, 1)])
+def test_transposed_depthwise(checked, taps, padding, dilation):
+    inputs = torch.randn(2, 20, 9, 12), torch.randn(20, 1, taps, taps) / 4
+    result = checked(lambda x, w: F.conv_transpose2d(x, w, padding=padding, dilation=dilation, groups=20), *inputs)
+    assert result.routines in (["depthwise"], ["wide_depthwise"])
+
+
 def test_depthwise_between_pointwise_is_one_call(rng, checked, monkeypatch):
     monkeypatch.setattr(bottlenecks, "FEWEST_FLOATS_IN_AN_IMAGE", 0)
     size, taps, stride, padding, dilation = random_window(rng, 2)
