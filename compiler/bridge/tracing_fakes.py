@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
+
+from compiler.bridge.missing_shapes import CompleteFakeMode
 
 __all__ = ["FakeTensor"]
 
@@ -47,7 +49,7 @@ class Fakes:
     """One FakeTensorMode. It has no ShapeEnv, and so no sympy in its path, until the first symbol is made."""
 
     def __init__(self) -> None:
-        self.mode = FakeTensorMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
+        self.mode = CompleteFakeMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
         self._quiet = _OtherThreads()
         self._anchor: torch.Tensor | None = None
 

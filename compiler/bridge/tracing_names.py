@@ -126,8 +126,8 @@ def operator_functions() -> Iterator[Any]:
             is_ours = type(function) is FunctionType and function.__module__ in (module.__name__, "torch._jit_internal")
             if is_ours and not name.startswith(("_", "boolean_dispatch")):
                 yield function
-    for name in torch.masked._ops.__all__:
-        yield getattr(torch.masked, name)
+    for name in (*torch.masked._ops.__all__, "logaddexp"):
+        yield getattr(torch.masked._ops, name)
 
 
 def scripted_original(scripted: Any) -> Any:

@@ -17,7 +17,7 @@ from compiler.driver.journal import Journal
 from compiler.driver.segments import Entry, Place, Segments, break_error
 from compiler.driver.signatures import signature_of
 from compiler.guards.writer import Miss
-from compiler.records.errors import CheckFailed, CompilerError
+from compiler.records.errors import CheckFailed, CompilerError, RaisedAfterGraph
 from compiler.records.history import History
 from compiler.records.options import Options
 from compiler.tracer.breaks import GiveUp, Stop
@@ -190,6 +190,8 @@ class _Walk:
                 self._first_place.closed = GiveUp("limit", stop.reason.partition(" of ")[2])
         else:
             error, detour.error = detour.error, None
+            if isinstance(error, RaisedAfterGraph) and error.__cause__ is not None:
+                raise error.__cause__  # from a hook of the caller's, such as a checkpoint's: nothing is to be replayed
             detour.restore()
             if isinstance(error, MemoryError | torch.OutOfMemoryError | Warning) or (
                 isinstance(error, CompilerError) and not isinstance(error, CheckFailed)

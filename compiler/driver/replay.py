@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compiler.driver.compiled import Compiled
-from compiler.driver.segments import COMPILING, break_error, guard_function
+from compiler.driver.segments import COMPILING, break_error, call_site, guard_function
 from compiler.guards.writer import Miss
 from compiler.records.errors import OptionError
 from compiler.records.options import Options
@@ -18,7 +18,7 @@ from compiler.tracer.tracer import Settings
 def trace_whole(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: bool | None = None) -> Capture:
     """Trace one call as one graph, or raise GraphBreakError. Use the result in a `with`, which releases the inputs."""
     with COMPILING.held:
-        traced = capture(Call(target, tuple(args), dict(kwargs)), Settings(Profile(), dynamic))
+        traced = capture(Call(target, tuple(args), dict(kwargs)), Settings(Profile(), dynamic, call_site=call_site()))
     if traced.stop is not None:
         with traced:
             raise break_error(traced.stop)

@@ -3,6 +3,7 @@
 import gc
 import linecache
 import os
+import sys
 import threading
 import time
 import traceback
@@ -163,6 +164,7 @@ class Segments:
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, module_paths=self._module_paths)
+        settings.call_site = call_site()
         settings.observe_op = foresee_routines(self.options)
         with capture(start, settings) as traced:
             stop = traced.stop
@@ -263,6 +265,16 @@ class _BackendError(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def call_site() -> Location | None:
+    """The innermost line of the user's on the real stack. Wrappers that hide from tracebacks are not the user's."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        is_hidden = "__tracebackhide__" in code.co_varnames or "__tracebackhide__" in frame.f_globals
+        if not is_hidden and not is_library(code.co_filename):
+            return Location(code.co_filename, line, code.co_name)
+    return None
 
 
 def roots_of(start: Call | list[Frame]) -> dict[str, Any]:

@@ -58,9 +58,12 @@ def failures(guards: Iterable[Guard], roots: Mapping[str, Any]) -> list[Failure]
     """All the guards that fail on these roots, in order, less those that only follow from an earlier failure."""
     evaluate = Evaluator(roots)
     found: dict[str, Failure] = {}
+    has_diverged = False  # from here on, the entry may read things that this call never would
     for guard in guards:
         for failure in _failures_of(guard, evaluate):
-            found.setdefault(failure.subject, failure)
+            if not (has_diverged and failure.actual == "missing"):
+                found.setdefault(failure.subject, failure)
+            has_diverged |= failure.topic in ("condition", "length", "keys")
     return list(found.values())
 
 

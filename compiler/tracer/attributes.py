@@ -29,6 +29,7 @@ from compiler.tracer.values import (
     TracedGenerator,
     Variable,
     is_mutable_class,
+    is_singleton,
     is_value,
 )
 
@@ -188,6 +189,8 @@ def bind(tracer: Tracer, found: Any, instance: Any, owner: type) -> Any:
     getter = tracer.lookup(tracer.type_of(found), "__get__")
     if getter is NULL or kind is MethodType or kind is functools.partial:
         return found
+    if kind.__name__ == "instancemethod" and is_singleton(found.__func__):  # from pybind11; only its call is a break
+        return found if instance is NULL else MethodType(found.__func__, instance)
     if getter is property.__get__:
         if instance is NULL:
             return found

@@ -128,6 +128,8 @@ def interpret(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[s
 def _name(function: Any) -> str:
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", None) or type(function).__name__
+    if name.startswith(("pybind11", "PyCapsule")):
+        name = function.__name__
     return name if module in (None, "builtins") or "." in name else f"{module}.{name}"
 
 

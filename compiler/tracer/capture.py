@@ -4,7 +4,6 @@ import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from compiler.tracer import standins
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.rebuild import Rebuilder
 from compiler.tracer.recorder import GraphInput
-from compiler.tracer.tracer import Settings, Tracer
+from compiler.tracer.tracer import Settings, Tracer, is_library
 
 FROM_CALL = ("target", "args", "kwargs")  # the parameters of an entry for the start of a call
 FROM_BREAK = ("frames",)
@@ -259,7 +258,7 @@ def _begin_call(tracer: Tracer, call: Call) -> None:
     keywords = {
         name: outside.load(sources.item(named, sources.constant(name)), value) for name, value in kwargs.items()
     }
-    outside.locate_arguments(first, partial(first_use, call.target))
+    outside.locate_arguments(first, lambda argument: first_use(call.target, argument) or tracer.settings.call_site)
     frame.locals = [target, loaded, keywords]
 
 
@@ -302,6 +301,8 @@ def first_use(target: Any, argument: str) -> Location | None:
     """The first line of the target that reads an argument."""
     definition = definition_of(target)
     if definition is not None:
+        if is_library(definition.file):
+            return None
         code = inspect.unwrap(_function_of(target)).__code__
         with contextlib.suppress(UndecodableError):
             routine = decode(code)

@@ -142,7 +142,21 @@ def view_items(tracer: Tracer, view: Any) -> list:
     mapping, kind = viewed(view), DICT_VIEWS[type(view)][1]
     if kind == "keys":
         return keys(tracer, mapping)
-    return [pair if kind == "items" else pair[1] for pair in pairs(tracer, mapping)]
+    found = _numbered_pairs(tracer, mapping) or pairs(tracer, mapping)
+    return [pair if kind == "items" else pair[1] for pair in found]
+
+
+def _numbered_pairs(tracer: Tracer, mapping: Any) -> list[tuple[Any, Any]]:
+    """The items of a dict keyed by ints, with the keys as numbers that may change. Like layers differ in hook ids."""
+    known = tracer.outside.known.get(id(mapping))
+    if known is None or known.written or type(mapping) not in KINDS or not all(type(key) is int for key in mapping):
+        return []
+    if not length(tracer, mapping):
+        return []
+    outside, sources = tracer.outside, tracer.outside.sources
+    listed = sources.apply(list, known.source)
+    numbers = [outside.load(sources.item(listed, sources.constant(at)), key) for at, key in enumerate(mapping)]
+    return [(number, get(tracer, mapping, number)) for number in numbers]
 
 
 def pairs_from(tracer: Tracer, source: Any) -> list[tuple[Any, Any]]:

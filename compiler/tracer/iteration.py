@@ -140,6 +140,8 @@ def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
     if tracer.call(operator.ge, position, length):
         attributes.write_field(tracer, vars(Cursor)["sequence"], cursor, ())
         return DONE
+    if known and type(position) is Variable and tracer.outside.has_source(sequence):
+        _name_item(tracer, cursor, sequence, position, f"<the item of {loop}>")
     attributes.write_field(tracer, vars(Cursor)["position"], cursor, tracer.call(operator.add, position, 1))
     item = (
         sequences.getitem(tracer, sequence, position)
@@ -150,6 +152,14 @@ def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
         return item
     value = dicts.getitem(tracer, mapping, item)
     return value if kind == "values" else (item, value)
+
+
+def _name_item(tracer: Tracer, cursor: Cursor, sequence: Any, position: Variable, label: str) -> None:
+    """Sources keep their first label, and this one reads better than the path through the cursor."""
+    outside = tracer.outside
+    item = outside.sources.item(outside.source_of(sequence), position.source, label)
+    if type(cursor) is DictCursor:
+        outside.sources.item(outside.source_of(attributes.get(tracer, cursor, "mapping")), item, label)
 
 
 def is_container(value: Any) -> bool:

@@ -52,7 +52,7 @@ class Metadata:
         tensors: Sequence[FakeTensor],
         modes: Modes,
     ) -> Any:
-        if not tensors or any(tracing_fakes.known_value(tensor) is not None for tensor in tensors):
+        if not tensors or "out" in kwargs or any(tracing_fakes.known_value(tensor) is not None for tensor in tensors):
             return self._fakes.run(function, args, kwargs)
         key = (function, modes, _key(args), _key(tuple(kwargs.items())))
         answer = self._answers.get(key)

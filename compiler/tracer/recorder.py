@@ -151,6 +151,8 @@ class Recorder:
                 call = _Call(takes_floats=False, fixed=True)  # some ops take only plain ints
         self._tracer.numbers.guard_conditions()
         written = [tensor for tensor, old in zip(call.tensors, versions) if tracing_fakes.version_of(tensor) != old]
+        if (out := fake_kwargs.get("out")) is not None:  # some ops write to it through a view that has no version
+            written += [item for item in (out if isinstance(out, tuple | list) else [out]) if type(item) is FakeTensor]
         if _WRITES_UNSEEN.search(name) and any(flag is True for flag in (*fake_args, *fake_kwargs.values())):
             written += call.tensors[1:]
         if type(result) is FakeTensor and id(result) in self._nodes and not written and not name.endswith("_"):

@@ -77,6 +77,7 @@ class Settings:
     resumed: bool = False  # it starts after a break
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
+    call_site: Location | None = None  # the caller's line, for code that is all torch's, such as a bare Sequential
     observe_op: Callable[[str, Sequence[Any], Any], None] | None = None  # is told each op's name, arguments and result
 
 
@@ -337,11 +338,11 @@ class Tracer(Machine):
         return self.frames[-1].scope if self.frames else ""
 
     def location(self) -> Location | None:
-        """The innermost frame of the user's, or failing that the innermost that is not ours."""
+        """The innermost frame of the user's, or failing that the caller's line."""
         for frame in reversed(self.frames):
             if not is_library(frame.routine.code.co_filename):
                 return self._place(frame)
-        return next((self._place(frame) for frame in reversed(self.frames) if not self.is_internal(frame)), None)
+        return self.settings.call_site
 
     @staticmethod
     def _place(frame: Frame) -> Location:

@@ -145,6 +145,11 @@ def test_array_argument_whose_contents_change_stays_compiled():
     assert compilations(report) <= 3
 
 
+def test_out_argument_is_written_even_where_no_version_changes():
+    report = compare(lambda a, out: torch.kron(a, a, out=out), lambda: (torch.ones(2, 2), torch.zeros(4, 4)))
+    assert_one_graph(report)
+
+
 def test_module_hooks_of_every_kind():
     def run(compile):
         torch.manual_seed(0)
