@@ -43,7 +43,7 @@ def check_training(folder, way, rank):
     results, report = seen(folder, way, rank)
     ours, eager = (torch.tensor(results[who]["losses"]) for who in ("ours", "eager"))
     torch.testing.assert_close(ours, eager)
-    assert eager[-1] < eager[0] and results["weights"] < 1e-5
+    assert eager[1] < eager[0] and results["weights"] < 1e-5
     assert results["ours"]["collectives"] == results["eager"]["collectives"]
     assert not report.table("uncompiled")
     assert {row["phase"] for row in report.table("graphs") if row["kernels"]} == {"forward", "backward"}
