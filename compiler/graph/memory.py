@@ -24,7 +24,7 @@ class Memory:
     external: bool = False  # whether it existed before the graph ran
     written: bool = False
     versioned: bool = False  # whether eager counts some write in the version counter; batch norm's it does not
-    viewed: bool = False
+    viewed: bool = False  # whether autograd knows of a view of it
     placed: bool = False  # whether an op has relied on the root's offset in its storage
 
 
@@ -58,7 +58,6 @@ class Memories:
 
     def derive(self, parent: View, op: Any, *args: Any) -> View:
         same = op in (aten.detach.default, aten.alias.default)
-        parent.memory.viewed |= op is not aten.detach.default
         description = parent.description if same else self.builder.metadata.infer(op, (parent.description, *args), {})
         return View(parent.memory, description, parent, op, args, self.builder.place(), torch.is_grad_enabled())
 

@@ -81,9 +81,9 @@ class Recorder(DispatchMode):
         self.bind(tensor, view)
         return tensor
 
-    def fresh(self, node: fx.Node, external: bool = False) -> torch.Tensor:
+    def fresh(self, node: fx.Node) -> torch.Tensor:
         """A tensor with a storage of its own."""
-        return self.tensor(View(Memory(node, external), node.meta["val"]))
+        return self.tensor(View(Memory(node), node.meta["val"]))
 
     def bind(self, tensor: torch.Tensor, view: View) -> None:
         self._views[id(tensor)] = (tensor, view)
@@ -102,8 +102,7 @@ class Recorder(DispatchMode):
     def read(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        view = self.view_of(value)
-        return self.memories.read(view)
+        return self.memories.read(self.view_of(value))
 
     def has_stale_view_history(self) -> bool:
         """Autograd replays a view's ops on its base, which goes wrong once either has changed shape in place."""
@@ -245,6 +244,7 @@ class Recorder(DispatchMode):
         views = self._derive(op, args, kwargs)
         for view in views if isinstance(views, list) else [views]:
             view.undeclared = not op.is_view
+            view.memory.viewed |= op.is_view and op is not aten.detach.default
         return [self.tensor(view) for view in views] if isinstance(views, list) else self.tensor(views)
 
     def _derive(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -271,10 +271,9 @@ class Recorder(DispatchMode):
         tensor, variant = args[0], functional_variant(op)
         if variant is None or not is_view(variant):
             return self._resize(op, args, kwargs)
-        if (memory := self.view_of(tensor).memory).viewed:
-            self._reshaped_among_views.add(memory)
-        viewed, view = memory.viewed, self._derive(variant, args, kwargs)
-        memory.viewed = viewed
+        view = self._derive(variant, args, kwargs)
+        if view.memory.viewed:
+            self._reshaped_among_views.add(view.memory)
         if view.memory.external:
             self.reshaped.append((tensor, op, args[1:]))
         self._become(tensor, view)
@@ -339,9 +338,9 @@ class Recorder(DispatchMode):
     def _refuse_partial_overlap(self, op: OpOverload, targets: list[torch.Tensor], used: list[torch.Tensor]) -> None:
         """Eager raises an error, or gives a result that depends on the order of its loops."""
         for target in map(self.view_of, targets):
-            for other in map(self.view_of, used):
-                if other.memory is not target.memory or other is target:
-                    continue
+            sharers = [view for view in map(self.view_of, used) if view.memory is target.memory]
+            sharers.remove(target)
+            for other in sharers:
                 identical = geometry_key(other.description) == geometry_key(target.description)
                 elementwise = torch.Tag.pointwise in op.tags or op is aten.copy_.default
                 if not (identical and elementwise) and may_overlap(target.description, other.description):

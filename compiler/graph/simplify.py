@@ -15,6 +15,11 @@ from compiler.graph.operators import aten
 
 Rule = Callable[..., Any]
 
+_NARROWER_FLOATS = {
+    torch.float32: (torch.float16, torch.bfloat16),
+    torch.float64: (torch.float16, torch.bfloat16, torch.float32),
+}
+
 
 def simplified(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node | None:
     rule = _RULES.get(op)
@@ -79,7 +84,7 @@ def _cast_there_and_back(x: fx.Node, **options: Any) -> Any:
     """Widening a float loses nothing, so narrowing it again gives the original."""
     if x.target is aten._to_copy.default and options.get("dtype") not in (None, x.meta["val"].dtype):
         narrow, wide = x.args[0].meta["val"].dtype, x.meta["val"].dtype  # type: ignore[union-attr]
-        return x.args[0] if narrow.is_floating_point and torch.promote_types(narrow, wide) == wide else None
+        return x.args[0] if narrow in _NARROWER_FLOATS.get(wide, ()) else None
     return _unchanged(x, **options)
 
 

@@ -70,6 +70,7 @@ class Trace:
         self.recorder = Recorder(self.builder, has_lowering)
         self.recorder.on_write = self._check_write
         self.spans = spans
+        self._records_history = not torch.is_inference_mode_enabled()  # whatever grad mode the graph switches to
         self.input_count = len(fake_inputs)
         self.placeholders: list[fx.Node] = []
         self.inputs: list[Input] = []
@@ -118,9 +119,10 @@ class Trace:
         for position, (fake, node) in enumerate(zip(fake_inputs, self.placeholders)):
             if isinstance(fake, torch.Tensor) and id(fake) not in tensors:
                 view = views.get(position) or View(Memory(node, external=True), node.meta["val"])
-                tensor = tensors[id(fake)] = _with_history_like(metadata.instance(view.description), fake)
+                tensor = metadata.instance(view.description)
+                tensor = tensors[id(fake)] = _with_history_like(tensor, fake) if self._records_history else tensor
                 self.recorder.bind(tensor, view)
-                self.inputs.append(Input(position, tensor, view, node, fake.requires_grad, tensor.grad_fn))
+                self.inputs.append(Input(position, tensor, view, node, tensor.requires_grad, tensor.grad_fn))
             values[position] = tensors.get(id(fake), fake)
         return values
 

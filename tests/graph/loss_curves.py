@@ -24,10 +24,10 @@ def _classifier(model, side=32):
     )
 
 
-def _torchvision(name, **options):
+def _torchvision(name, side=32, **options):
     import torchvision
 
-    return _classifier(torchvision.models.get_model(name, num_classes=10, **options))
+    return _classifier(torchvision.models.get_model(name, num_classes=10, **options), side)
 
 
 def _small_resnet():
@@ -65,7 +65,8 @@ MODELS = {
     "t5": partial(
         _text, "t5", "AutoModelForSeq2SeqLM", d_ff=48, d_kv=8, num_decoder_layers=2, decoder_start_token_id=0
     ),
-    "shufflenet": partial(_torchvision, "shufflenet_v2_x0_5"),
+    # On smaller images its last batch norms see four values each, and eager itself turns one ulp into another curve.
+    "shufflenet": partial(_torchvision, "shufflenet_v2_x0_5", side=96),
     "squeezenet": partial(_torchvision, "squeezenet1_1", dropout=0.0),
     "mobilenet_v3": partial(_torchvision, "mobilenet_v3_small", dropout=0.0),
     "vit": partial(_timm, "vit_tiny_patch16_224", img_size=32, depth=2),

@@ -33,6 +33,11 @@ def test_neutral_ops_disappear():
     assert ops_of(lambda x: (x.t().t() * 1).double().float()[:].exp(), torch.randn(3, 4)) == ["aten.exp.default"]
 
 
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float8_e4m3fn, torch.int8])
+def test_a_cast_that_rounds_is_kept(narrow):
+    assert ops_of(lambda x: x.to(narrow).float() * 2, torch.randn(9) * 9).count("aten._to_copy.default") == 2
+
+
 def test_adding_zero_still_clears_the_sign_of_zero():
     assert compiled_whole(lambda x: 1 / (x + 0))(torch.tensor([-0.0])) == torch.inf
 

@@ -107,6 +107,14 @@ def test_effects_are_eagers_at_other_sizes(function):
     assert compiler.report(fast).table("models")[0]["compilations"] == 1
 
 
+@pytest.mark.filterwarnings("ignore::compiler.records.errors.CompilerWarning")
+@pytest.mark.parametrize("function", PROGRAMS)
+def test_effects_are_eagers_with_no_cpp_compiler(function, monkeypatch):
+    monkeypatch.setattr("compiler.driver.backend.find_compiler", lambda: None)
+    fast = assert_same_effects(function, strided_window)
+    assert aten_ops(fast) and compiler.report(fast).table("kernels") == []
+
+
 @pytest.mark.parametrize("start", [0, 1, 3, 6])
 def test_overlapping_arguments_are_compiled(start):
     def function(left, right):

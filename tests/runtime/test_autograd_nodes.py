@@ -191,6 +191,17 @@ def changing_sizes(compile):
     return seen
 
 
+def grad_mode_inside_inference_mode(compile):
+    def function(x):
+        with torch.enable_grad():
+            return (x * 2).sum()
+
+    (x,) = leaves(3)
+    with torch.inference_mode():
+        out = compile(function)(x)
+    return out, out.requires_grad
+
+
 def recurrent_layer(compile):
     layer, x = nn.LSTM(4, 6), torch.randn(3, 2, 4)
     out, (_, cell) = compile(layer)(x)
@@ -210,7 +221,7 @@ SCENARIOS = [
     *(writes_between_forward_and_backward, input_written_with_history, parameter_clipped_before_use),
     *(second_order_with_dependent_inputs, second_order_through_batch_norm, batched_gradients),
     *(inside_an_outer_checkpoint, under_autocast, changing_sizes, recurrent_layer, complex_numbers),
-    buffer_updated_between_two_calls,
+    *(buffer_updated_between_two_calls, grad_mode_inside_inference_mode),
 ]
 
 
