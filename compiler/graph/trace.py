@@ -16,13 +16,13 @@ from torch import fx
 
 from compiler.bridge import engine
 from compiler.bridge.dispatcher import fake_execution, fake_mode_of
-from compiler.graph.attention import attention_on_four_dimensions
 from compiler.graph.builder import Builder, Place
 from compiler.graph.geometry import span
 from compiler.graph.memory import Memory, View
 from compiler.graph.metadata import Metadata
-from compiler.graph.operators import HasLowering, aten, map_leaves
+from compiler.graph.operators import HasLowering, map_leaves
 from compiler.graph.recorder import Recorder
+from compiler.graph.stand_ins import stand_in
 from compiler.graph.unsupported import Unsupported
 from compiler.graph.written_out_attention import AttentionFinder
 
@@ -159,9 +159,9 @@ class Trace:
 
     def _evaluate(self, captured: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+            return stand_in(getattr(type(args[0]), str(node.target)))(*args, **kwargs)
         if node.op == "call_function":
-            return _STAND_INS.get(id(node.target), node.target)(*args, **kwargs)  # type: ignore[operator]
+            return stand_in(node.target)(*args, **kwargs)
         attribute = operator.attrgetter(str(node.target))(captured)
         if node.op == "call_module":
             return attribute(*args, **kwargs)
@@ -194,22 +194,3 @@ def _with_history_like(tensor: torch.Tensor, fake: torch.Tensor) -> torch.Tensor
         return tensor.requires_grad_(fake.requires_grad)
     with torch.enable_grad():
         return _Computed.apply(torch.empty(0, requires_grad=True), [tensor])
-
-
-def _lstm_without_onednn(*args: Any, **kwargs: Any) -> Any:
-    """oneDNN's LSTM saves a workspace whose size only a real run can tell, so training goes cell by cell."""
-    if not torch.is_grad_enabled():
-        return torch.lstm(*args, **kwargs)
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
-        return torch.lstm(*args, **kwargs)
-    finally:
-        torch.backends.mkldnn.enabled = enabled
-
-
-# By id, since a captured target need not be hashable.
-_STAND_INS: dict[int, Any] = {
-    id(torch.nn.functional.scaled_dot_product_attention): attention_on_four_dimensions,
-    id(aten.scaled_dot_product_attention.default): attention_on_four_dimensions,
-    id(torch.lstm): _lstm_without_onednn,
-}

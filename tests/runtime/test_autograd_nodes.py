@@ -202,6 +202,12 @@ def grad_mode_inside_inference_mode(compile):
     return out, out.requires_grad
 
 
+def learnt_fill_value(compile):
+    x, value = leaves((3, 4), ())
+    out = compile(lambda x, index, value: x.index_fill(1, index, value).sin())(x, torch.tensor([2, 0, 2]), value)
+    return out, torch.autograd.grad(out.sum(), [x, value])
+
+
 def recurrent_layer(compile):
     layer, x = nn.LSTM(4, 6), torch.randn(3, 2, 4)
     out, (_, cell) = compile(layer)(x)
@@ -221,7 +227,7 @@ SCENARIOS = [
     *(writes_between_forward_and_backward, input_written_with_history, parameter_clipped_before_use),
     *(second_order_with_dependent_inputs, second_order_through_batch_norm, batched_gradients),
     *(inside_an_outer_checkpoint, under_autocast, changing_sizes, recurrent_layer, complex_numbers),
-    *(buffer_updated_between_two_calls, grad_mode_inside_inference_mode),
+    *(buffer_updated_between_two_calls, grad_mode_inside_inference_mode, learnt_fill_value),
 ]
 
 
