@@ -8,6 +8,8 @@ The nominal figure is never shown: what a finding says it cost was counted or me
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.records.tables import Row
+from explorer.analysis.snapshot import Snapshot
 from explorer.analysis.wording import duration
 
 # Orders of magnitude on two cores of a server, which is all that ranking needs.
@@ -39,3 +41,10 @@ class Finding:
 
     def cost_text(self, timings: bool = True) -> str:
         return f"{self.cost}, {duration(self.seconds)} lost" if timings and self.seconds else self.cost
+
+
+def located(model: Snapshot, row: Row) -> dict[str, Any]:
+    """The fields of a finding that say where it is."""
+    file, line = row.get("file"), row.get("line")
+    place = {"file": file, "line": line, "place": model.place(file, line), "code": model.code(file, line)}
+    return {"model": model.title, "position": model.position, **place}

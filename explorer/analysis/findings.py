@@ -5,7 +5,7 @@ from typing import Any
 
 from compiler.records.tables import Row
 from explorer.analysis import finding as nominal
-from explorer.analysis.finding import Finding
+from explorer.analysis.finding import Finding, located
 from explorer.analysis.ranks import rank_findings
 from explorer.analysis.recompiles import Cause, causes, compile_seconds
 from explorer.analysis.snapshot import Snapshot, launched, total
@@ -40,13 +40,6 @@ def _once_for_all_ranks(found: list[Finding], models: list[Snapshot]) -> list[Fi
     return list(distinct.values())
 
 
-def _at(model: Snapshot, row: Row) -> dict[str, Any]:
-    """The fields of a finding that say where it is."""
-    file, line = row.get("file"), row.get("line")
-    place = {"file": file, "line": line, "place": model.place(file, line), "code": model.code(file, line)}
-    return {"model": model.title, "position": model.position, **place}
-
-
 def _calls(model: Snapshot) -> int:
     return model.figure("calls") or 1
 
@@ -70,7 +63,7 @@ def _mismatches(model: Snapshot) -> Iterator[Finding]:
         f"off by {error:.3g}" if isinstance(error, int | float) else str(error or "another result"),
         nearer + 'Run with backend="eager" to confirm that the generated code is the cause.',
         nominal.FAULT,
-        **_at(model, check),
+        **located(model, check),
         subject={"graph": check["graph"], "nodes": [check["node"]]},
     )
 
@@ -92,7 +85,7 @@ def _recompiles(model: Snapshot) -> Iterator[Finding]:
             counted(len(cause.compilations), "recompile"),
             row["hint"] or "Keep it the same from call to call.",
             _weight(model, cause),
-            **_at(model, row),
+            **located(model, row),
             seconds=compile_seconds(model, cause.compilations),
             subject={"compilations": cause.compilations, "fix": row.get("fix")},
         )
@@ -115,7 +108,7 @@ def _breaks(model: Snapshot) -> Iterator[Finding]:
             ", ".join(filter(None, costs)),
             rows[0]["hint"] or "Move it out of the compiled code.",
             nominal.COMPILE_SECONDS + run_seconds + sum(_weight(model, cause) for cause in following),
-            **_at(model, rows[0]),
+            **located(model, rows[0]),
             seconds=compile_seconds(model, compilations),
         )
 
@@ -130,7 +123,7 @@ def _uncompiled(model: Snapshot) -> Iterator[Finding]:
             rows[0].get("hint") or "The results are eager's. Remove the cause to have this code compiled.",
             # Less than the recompiles that used up a limit, which are the thing to fix.
             nominal.COMPILE_SECONDS * (1 - 0.5 / (1 + (calls or 1) * nominal.UNCOMPILED_CALL_SECONDS)),
-            **_at(model, rows[0]),
+            **located(model, rows[0]),
         )
 
 
@@ -151,7 +144,7 @@ def _refusals(model: Snapshot) -> Iterator[Finding]:
             f"{size(lost)} through memory in each call" if lost else counted(len(latest), "more kernel"),
             worst["hint"],
             (lost or 0) * _calls(model) / nominal.BYTES_PER_SECOND,
-            **_at(model, worst),
+            **located(model, worst),
             subject={"graph": worst["graph"], "nodes": [worst["producer"], worst["consumer"]]},
         )
 
@@ -174,7 +167,7 @@ def _library_calls(model: Snapshot) -> Iterator[Finding]:
             f"{counted(len(latest), 'call')} that nothing can fuse with",
             worst.get("hint") or "If it is hot, write it with ops that the compiler generates code for.",
             (moved or 0) * _calls(model) / nominal.BYTES_PER_SECOND,
-            **_at(model, worst),
+            **located(model, worst),
             subject={"graph": worst["graph"], "nodes": [worst.get("node")]},
         )
 
@@ -194,7 +187,7 @@ def _spills(model: Snapshot) -> Iterator[Finding]:
             f"{size(spilled)} spilled " + ("to the stack" if on_cpu else "by each thread"),
             _spill_advice(kernel),
             traffic * _calls(model) / nominal.BYTES_PER_SECOND,
-            **_at(model, {"file": file, "line": line}),
+            **located(model, {"file": file, "line": line}),
             subject={"graph": kernel["graph"], "kernel": kernel["name"], "target": kernel["target"]},
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from compiler.records.tables import Row
 from explorer.analysis import finding as nominal
-from explorer.analysis.finding import Finding
+from explorer.analysis.finding import Finding, located
 from explorer.analysis.recompiles import causes, compile_seconds
 from explorer.analysis.snapshot import Snapshot
 from explorer.analysis.wording import counted, listed, op_label
@@ -60,14 +60,13 @@ def _outliers(group: list[Snapshot], trait: Callable[[Snapshot], Hashable]) -> I
 
 
 def _finding(model: Snapshot, row: Row, title: str, cost: str, advice: str, weight: float, **more: Any) -> Finding:
-    file, line = row.get("file"), row.get("line")
-    place = {"file": file, "line": line, "place": model.place(file, line), "code": model.code(file, line)}
-    return Finding("rank", title, cost, advice, weight, model.title, model.position, **place, **more)
+    return Finding("rank", title, cost, advice, weight, **located(model, row), **more)
 
 
 def _other_collectives(group: list[Snapshot]) -> Iterator[Finding]:
     for model, reference in _outliers(group, lambda each: tuple(name for name, _ in collectives(each))):
-        pairs = itertools.zip_longest(collectives(model), collectives(reference), fillvalue=("nothing", {}))
+        nothing: tuple[str, Row] = ("nothing", {})
+        pairs = itertools.zip_longest(collectives(model), collectives(reference), fillvalue=nothing)
         (own, row), (usual, _) = next(pair for pair in pairs if pair[0][0] != pair[1][0])
         yield _finding(
             model,

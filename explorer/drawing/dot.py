@@ -23,7 +23,8 @@ _STDERR = 2
 class Dot(pydot.Dot):
     """`write_svg`, `create_png` and their kin run the bundled Graphviz."""
 
-    def create(self, prog: Any = None, format: str = "ps", encoding: str | None = None) -> bytes:
+    def create(self, prog: Any = None, format: str = "ps", encoding: str | None = None) -> Any:
+        """The image, as bytes."""
         if isinstance(prog, list | tuple):  # a command line, which only a program can take
             return super().create(prog, format, encoding)
         with _without_font_warnings():
@@ -49,7 +50,7 @@ def to_dot(picture: Picture, name: str, shape: str) -> Dot:
     graph = Dot(_quoted(name), rankdir="TB", ranksep="0.3", fontname=_FONT, fontsize="11", labeljust="l")
     graph.set_node_defaults(style='"filled,rounded"', fillcolor="white", color=_LINE, fontname=_FONT, fontsize="11")
     graph.set_edge_defaults(color=_LINE, arrowsize="0.6")
-    clusters = [
+    clusters: list[Any] = [
         pydot.Cluster(str(index), label=f"<{_text(frame.title)}>", style="rounded", color=_LINE)
         for index, frame in enumerate(picture.frames)
     ]

@@ -57,7 +57,7 @@ class FxGraphDrawer(graph_drawer.FxGraphDrawer):
         return lay_out(self._picture)
 
     def _repr_svg_(self) -> str:
-        return self.get_dot_graph().create(format="svg").decode()
+        return self.get_dot_graph().create_svg().decode()  # type: ignore[attr-defined]
 
     def _to_dot(
         self,

@@ -64,7 +64,7 @@ class Parts:
         for model in self.models:
             tables = sorted(COLUMNS, key=lambda table: len(model[table]))
             yield from (["table", model.position, table] for table in tables if model[table])
-            yield from (key for key in drawings if key[1] == model.position and key is drawings[0])
+            yield from (key for key in drawings[:1] if key[1] == model.position)
         for model in self.models:
             long = {row["file"] for row in model["sources"] if len(row["text"] or "") > LONGEST_SOURCE_IN_A_CELL}
             yield from (["source", model.position, file] for file in _files_of_note(model) if file not in long)
@@ -79,12 +79,13 @@ class Parts:
         yield from (["csv", table] for table in COLUMNS)
         unfolded = 0
         for model in self.models:
-            for *place, grouping, _ in self._top_drawings(model):
-                groups = self._fold(*place[1:], grouping)
-                yield from ([*place, grouping, group.number] for group in groups)
-                unfolded += len(self._stages[model.position][place[2]][place[3]]) if grouping == "module" else 0
-                if grouping == "module" and unfolded <= MOST_UNFOLDED_NODES_IN_A_PAGE:
-                    yield [*place, "none", 0]
+            for _, position, graph, stage, grouping, _ in self._top_drawings(model):
+                groups = self._fold(position, graph, stage, grouping)
+                yield from (["drawing", position, graph, stage, grouping, group.number] for group in groups)
+                if grouping == "module":
+                    unfolded += len(self._stages[position][graph][stage])
+                    if unfolded <= MOST_UNFOLDED_NODES_IN_A_PAGE:
+                        yield ["drawing", position, graph, stage, "none", 0]
 
     def _listings(self, names: tuple[str, ...]) -> Iterator[Key]:
         for model in self.models:

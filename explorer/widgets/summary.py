@@ -40,15 +40,13 @@ class Summary(StaticView):
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"{row['table']}: {row['note']}" if row["table"] else row["note"] for row in self._rows("notes")]
+        rows = [row for model in self.models for row in model["notes"] if row["note"]]
+        notes = [f"{row['table']}: {row['note']}" if row["table"] else row["note"] for row in rows]
         if len(self.models) > MOST_MODELS:
             notes.append(f"{counted(len(self.models) - MOST_MODELS, 'more callable')} in the report.")
         if self.chosen and self.chosen != [model.history.model for model in self.models]:
             notes.append(f"Chosen: {', '.join(self.chosen)}.")
-        return list(dict.fromkeys(map(str, notes)))
-
-    def _rows(self, table: str) -> list[dict]:
-        return [row for model in self.models for row in model[table]]
+        return list(dict.fromkeys(notes))
 
     def text(self, timings: bool = True) -> str:
         lines = []

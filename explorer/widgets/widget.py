@@ -50,7 +50,7 @@ class Explorer(anywidget.AnyWidget):
     def _forget_tables(self) -> None:
         """A widget outlives its output, so it keeps no copy of the tables until a view asks for a part."""
         for cached in ("summary", "parts"):
-            vars(self).pop(cached, None)
+            self.__dict__.pop(cached, None)
 
     def refresh(self) -> None:
         """Show the report as it is now, after more calls or a benchmark."""

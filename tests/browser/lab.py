@@ -153,8 +153,8 @@ def jupyterlab(browser, home):
 def _wait_for_url(server, home):
     deadline = time.monotonic() + PATIENCE_MS / 1000
     while server.poll() is None and time.monotonic() < deadline:
-        if "is running at" in (home / "server.log").read_text():
-            (announcement,) = (home / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json")
-            return json.loads(announcement.read_text())["url"]
+        for announcement in (home / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json"):
+            with contextlib.suppress(json.JSONDecodeError):  # it is still being written
+                return json.loads(announcement.read_text())["url"]
         time.sleep(0.1)
     raise RuntimeError("JupyterLab did not start:\n" + (home / "server.log").read_text())
