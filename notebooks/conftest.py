@@ -1,6 +1,10 @@
-"""nbval compares the text of each output. The HTML and the explorer's payload hold timings and ids."""
+"""nbval compares the text of each output.
 
-UNCOMPARED = ("text/html", "application/vnd.compile-explorer.v1+json")
+The HTML and the explorer's payload hold timings and ids, and
+stderr holds torch's own logs, which depend on the machine.
+"""
+
+UNCOMPARED = ("stderr", "text/html", "application/vnd.compile-explorer.v1+json")
 
 
 def pytest_collectstart(collector):
