@@ -32,9 +32,7 @@ from compiler.lowering.registry import Declined, lowers
 # Each squaring doubles the rounding error, and beyond this power it would pass four ulp.
 LARGEST_MULTIPLIED_POWER = 8
 
-for _name in (*ops.ELEMENTARY, "sqrt", "rsqrt", "neg", "abs", "atan2", "hypot"):
-    pointwise(_name)(functools.partial(ops.apply, _name))
-for _name in ("maximum", "minimum"):
+for _name in (*ops.ELEMENTARY, "sqrt", "rsqrt", "neg", "abs", "atan2", "hypot", "maximum", "minimum"):
     pointwise(_name)(functools.partial(ops.apply, _name))
 pointwise("copysign.Tensor", "copysign.Scalar")(functools.partial(ops.apply, "copysign"))
 pointwise("sign", "sgn")(sign)
@@ -194,9 +192,10 @@ def power_of_number(base: Expr, exponent: Expr) -> Expr:
         if fixed is None or fixed < 0:
             raise Declined("an integer is raised to a power that may be negative")
         return _repeated_product(base, int(fixed))
-    if fixed in range(LARGEST_MULTIPLIED_POWER + 1):
-        return _repeated_product(base, int(fixed))
-    return 1 / _repeated_product(base, int(-fixed)) if fixed in (-1, -2) else ops.apply("pow", base, exponent)
+    if fixed is None or fixed not in range(-2, LARGEST_MULTIPLIED_POWER + 1):
+        return ops.apply("pow", base, exponent)
+    repeated = _repeated_product(base, abs(int(fixed)))
+    return 1 / repeated if fixed < 0 else repeated
 
 
 @pointwise("pow.Tensor_Tensor", "pow.Scalar", round_scalars=True)

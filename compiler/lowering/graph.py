@@ -24,10 +24,10 @@ from compiler.loops.program import (
     map_leaves,
 )
 from compiler.lowering.acceptance import eager_refusal
-from compiler.lowering.choose_routines import ChannelSum, Request, RoutinePlan, Use
 from compiler.lowering.library import plan_call, routine_operand
 from compiler.lowering.op import Op, broadcast
 from compiler.lowering.registry import LOWERINGS, Declined, qualified_name
+from compiler.lowering.routine_plan import ChannelSum, Request, RoutinePlan, Use
 from compiler.lowering.sizes import Geometry, Sizes
 from compiler.lowering.views import reshape
 

@@ -17,7 +17,7 @@ from compiler.loops.program import Array
 from compiler.lowering.dtypes import is_nan, position_dtype, scalar
 from compiler.lowering.indexing import checked_positions
 from compiler.lowering.op import Op
-from compiler.lowering.registry import Declined, lowers
+from compiler.lowering.registry import Declined, Lowering, lowers
 from compiler.lowering.views import flat_position
 from compiler.lowering.windows import Windows, adaptive, regular_windows
 
@@ -147,6 +147,8 @@ def _avg_pool(
     with_padding: bool = True,
     divisor: int | None = None,
 ) -> Array:
+    if rank == 3 and x.dtype in ops.HALVES and op.device.type == "cpu":
+        raise Declined("on the CPU eager has no half-precision avg_pool3d")
     windows = regular_windows(op, x.shape[-rank:], op.shape[-rank:], kernel, stride, padding)
     return _averages(op, x, windows, with_padding, divisor)
 
@@ -165,7 +167,7 @@ def _adaptive_avg_pool_backward(rank: int, op: Op, grad: Array, x: Array) -> Arr
     return _averages_backward(op, grad, _adaptive_windows(op, rank, x.shape, grad.shape))
 
 
-for _pattern, _lowering in {
+_BY_RANK: dict[str, Lowering] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "adaptive_max_pool{}d": _adaptive_max_pool,
@@ -175,7 +177,8 @@ for _pattern, _lowering in {
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d": _adaptive_avg_pool,
     "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-}.items():
+}
+for _pattern, _lowering in _BY_RANK.items():
     for _rank in (2, 3):
         lowers(_pattern.format(_rank))(functools.partial(_lowering, _rank))
 

@@ -31,7 +31,7 @@ def lowers(*names: str) -> Callable[[AnyLowering], AnyLowering]:
 
 
 def qualified_name(target: Any) -> str | None:
-    """ "aten::add.Tensor" for an operator overload, and None for any other callable."""
+    """A name such as "aten::add.Tensor" for an operator overload, and None for any other callable."""
     return target.name() if hasattr(target, "overloadpacket") else None
 
 

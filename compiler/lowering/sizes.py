@@ -94,10 +94,10 @@ class Sizes:
         if isinstance(value, SYMBOLIC) and (term := symbolic_terms.term(value)).is_Symbol:
             self._sources.setdefault(term, (binding, value))
 
-    def _length(self, size: torch.SymInt) -> Size:
+    def _length(self, size: int | torch.SymInt) -> Size:
         return _known_to_be_a_length(self.number(size))
 
-    def _stride(self, stride: torch.SymInt) -> Size:
+    def _stride(self, stride: int | torch.SymInt) -> Size:
         # torch writes `Max(1, size)` in strides. That matters only to a tensor with no elements.
         self._example = stride
         return self._size(symbolic_terms.without_floor_of_one(symbolic_terms.term(stride)))

@@ -208,4 +208,4 @@ def _note_report(outcome, report, only_views):
     if reasons or len(forward) > 1:
         outcome.split = outcome.split or (reasons[0][:200] if reasons else f"{len(forward)} graphs")
     outcome.library_calls |= {row["op"] for row in report.table("library_calls")}
-    outcome.computes |= not only_views and bool(report.table("kernels"))
+    outcome.computes |= not only_views and any(row["kernels"] for row in forward)

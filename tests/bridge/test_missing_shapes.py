@@ -1,0 +1,32 @@
+"""Ops that torch cannot run on fake tensors get the shapes and strides that the real kernels give."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+from compiler.bridge.missing_shapes import CompleteFakeMode
+
+
+def gradient_of(loss):
+    return lambda x: torch.autograd.grad(loss(x.requires_grad_()).sum(), x)
+
+
+CASES = {
+    "geqrf": lambda x: torch.geqrf(x.expand(2, 4, 3)),
+    "histogram": lambda x: (torch.histogram(x, 5), torch.histogram(x, torch.arange(4.0))),
+    "histogramdd": lambda x: (torch.histogramdd(x, [2, 3, 4]), torch.histogramdd(x, [torch.arange(3.0)] * 3)),
+    "multi_margin_loss": gradient_of(lambda x: F.multi_margin_loss(x, torch.zeros(4, dtype=torch.int64))),
+    "multilabel_margin_loss": gradient_of(lambda x: F.multilabel_margin_loss(x, torch.zeros(4, 3, dtype=torch.int64))),
+}
+
+
+def layouts(function):
+    return [(result.shape, result.stride(), result.dtype) for result in tree_leaves(function(torch.rand(4, 3)))]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fake_results_look_like_real_ones(name):
+    with CompleteFakeMode(allow_fallback_kernels=False):
+        fake = layouts(CASES[name])
+    assert fake == layouts(CASES[name])
