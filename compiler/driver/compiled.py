@@ -185,9 +185,9 @@ class _Walk:
             stop = place.closed or GiveUp("unsteady")
         elif detour.error is None:
             stop = entry.stop
-            if stop is not None and stop.kind == "limit" and place is not self._first_place:
+            if isinstance(stop, GiveUp) and stop.kind == "limit" and place is not self._first_place:
                 self._first_place.entries.clear()  # concrete mode is slow, so later calls are left to CPython whole
-                self._first_place.closed = GiveUp("limit", stop.reason.partition(" of ")[2])
+                self._first_place.closed = stop
         else:
             error, detour.error = detour.error, None
             if isinstance(error, RaisedAfterGraph) and error.__cause__ is not None:

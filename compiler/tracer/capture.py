@@ -69,7 +69,7 @@ class Capture:
             try:
                 self._close()
             except GiveUp as refusal:
-                tracer.locate(refusal)
+                tracer.locate(refusal.with_traceback(None))
                 self.stop, self._writer, self._guards_written = refusal, FunctionWriter(parameters), 0
 
     def __enter__(self) -> "Capture":

@@ -78,7 +78,8 @@ class Numbers:
             expression = tracing_fakes.expression_of(value)
             return int(expression) if expression.is_number else value
         if type(value) is torch.SymBool or type(value) is torch.SymFloat:
-            value = (bool if type(value) is torch.SymBool else float)(value)
+            convert: Any = bool if type(value) is torch.SymBool else float
+            value = convert(value)
             self.guard_conditions()
         return value
 
