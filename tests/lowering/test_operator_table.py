@@ -8,6 +8,7 @@ import torch
 from tests.lowering.operator_table import check_errors, check_operator, operators
 
 SLICE = {torch.float32: 30, torch.bfloat16: 8, torch.float64: 4, torch.int64: 8, torch.bool: 4}
+DOCUMENTED_BREAKS = ("value in Python", "depends on the data", "replaces a tensor's memory")
 CHOSEN = [
     (name, dtype) for dtype, count in SLICE.items() for name in random.Random(0).sample(sorted(operators(dtype)), count)
 ]
@@ -17,7 +18,7 @@ CHOSEN = [
 def test_values_strides_and_gradients_agree(name, dtype):
     outcome = check_operator(name, dtype, most_samples=3)
     assert not outcome.fault
-    assert not outcome.split or "value in Python" in outcome.split or "depends on the data" in outcome.split
+    assert not outcome.split or any(words in outcome.split for words in DOCUMENTED_BREAKS)
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def eager_run(seed):
     return program, observe(program.function(), program.inputs())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch remarks on degenerate shapes
 @pytest.mark.parametrize("seed", SEEDS)
 def test_three_ways_to_run_a_program_agree(seed):
     program, expected = eager_run(seed)
