@@ -1,6 +1,7 @@
 """What one picture of a graph holds: boxes, the frames around them, and arrows. It has no positions yet."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,8 @@ SYMBOLIC_SIZE = 32
 # Layout pays for each rank that an edge crosses: 1,000 nodes of a training graph take over 12 s with every edge,
 # and 0.2 s without these.
 LONGEST_EDGE = 20
+# From one box, past rows of others. A value that every layer reads would otherwise fill the picture with lines.
+MOST_PASSING_EDGES = 4
 NEARLY_ALL = 0.85
 MOST_PORTS = 6
 MOST_CHARACTERS = 36
@@ -63,7 +66,10 @@ def picture_of(rows: list[Row], scope: Group, unfolded: bool = False) -> Picture
 
 
 def _opened(scope: Group) -> set[Group]:
-    elements = {group: sum(_elements(op.row) for op in group.ops()) for group in scope.groups()}
+    elements: dict[Group, int] = {}
+    for inner in reversed(list(scope.groups())):  # children before their parents
+        sizes = (elements[child] if isinstance(child, Group) else _elements(child.row) for child in inner.children)
+        elements[inner] = sum(sizes)
     is_small = len(list(scope.ops())) <= BOX_BUDGET
     opened = set()
     boxes = len(scope.children)
@@ -180,8 +186,11 @@ def _cut_long_edges(picture: Picture) -> None:
         if tail not in fed:
             rank[tail] = min(rank.get(tail, rank[head]), rank[head] - 1)
     kept = []
+    passing: Counter[int] = Counter()
     for tail, head in picture.edges:
-        if rank[head] - rank[tail] > LONGEST_EDGE:
+        span = rank[head] - rank[tail]
+        passing[tail] += span > 2
+        if span > LONGEST_EDGE or (span > 2 and passing[tail] > MOST_PASSING_EDGES):
             picture.boxes[tail].far_outputs += 1
             picture.boxes[head].far_inputs += 1
         else:
