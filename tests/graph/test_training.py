@@ -79,3 +79,15 @@ def test_batch_norm_keeps_eagers_statistics():
 @pytest.mark.parametrize("name", ["resnet", "gpt2", "llama"])
 def test_twenty_steps_follow_eagers_loss_curve(name):
     assert_follows_eager(MODELS[name])
+
+
+def test_checkpointed_batch_norm_updates_twice_as_in_eager():
+    norm, x = nn.BatchNorm1d(3), torch.randn(5, 3, requires_grad=True)
+    twin = copy.deepcopy(norm)
+
+    def loss(norm, x):
+        return checkpoint(norm, x, use_reentrant=False).sin().sum()
+
+    loss(norm, x).backward()
+    compiler.compile(loss)(twin, x).backward()
+    torch.testing.assert_close(twin.state_dict(), norm.state_dict())
