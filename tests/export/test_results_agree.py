@@ -184,12 +184,12 @@ def test_each_loaded_model_updates_buffers_of_its_own(tmp_path):
 
 
 def test_random_draws_follow_torchs_seed(exported):
-    loaded = exported(lambda x: F.dropout(x, 0.25), torch.ones(1000))
+    loaded = exported(lambda x: F.dropout(x, 0.5), torch.ones(1000))
     torch.manual_seed(1)
     first, second = loaded(torch.ones(1000)), loaded(torch.ones(1000))
     torch.manual_seed(1)
     assert torch.equal(loaded(torch.ones(1000)), first) and not torch.equal(first, second)
-    assert 650 < first.count_nonzero() < 850
+    assert 400 < first.count_nonzero() < 600
 
 
 def test_an_error_in_libtorch_keeps_its_message(exported):
