@@ -161,7 +161,8 @@ def _launch(kernel: str | None, ops: list[Op]) -> Unit:
 
 
 def _with_paths(units: list[Unit]) -> list[Placed]:
-    """A kernel is in the module of its last op. An op of unknown module stays with the one before it."""
+    """A kernel is in the module of its last op, or in that module's parent if it reaches outside it.
+    An op of unknown module stays with the one before it."""
     paths: list[list[str]] = []
     for unit in units:
         row = _ops_of(unit)[-1].row
@@ -170,7 +171,9 @@ def _with_paths(units: list[Unit]) -> list[Placed]:
         elif row["module"] is None and paths:
             paths.append(paths[-1])
         else:
-            paths.append(row["module"].split(".") if row["module"] else [])
+            path = row["module"].split(".") if row["module"] else []
+            is_inside = all((op.row["module"] or "").split(".")[: len(path)] == path for op in _ops_of(unit))
+            paths.append(path if is_inside else path[:-1])
     return list(zip(paths, units))
 
 

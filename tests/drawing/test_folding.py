@@ -70,3 +70,14 @@ def test_two_launches_of_one_kernel_are_two_groups():
         ("relu_mul_add", 2),
         ("softmax", 1),
     ]
+
+
+def test_kernels_that_end_in_one_shared_module_are_framed_by_the_layer():
+    steps = [("conv1", 0), ("relu", 0), ("conv2", 1), ("relu", 1)]
+    blank = {"inputs": [], "shape": None, "dtype": None, "file": None, "line": None}
+    rows = [blank | {"node": "x", "op": "input", "module": "", "kernel": None}]
+    for position, (name, group) in enumerate(steps):
+        rows.append(
+            blank | {"node": f"n{position}", "op": name, "module": f"block.{name}", "kernel": "k", "group": group}
+        )
+    assert [group.title for group in fold(rows, "model", by_kernel=True)] == ["model", "block", "k", "k"]
