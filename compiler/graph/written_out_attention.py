@@ -1,7 +1,8 @@
 """Finds attention that is written out as matmul, softmax, matmul, and computes it with the attention op.
 
 The scores then never reach memory. The trace still runs the written-out ops, which end up dead, and swaps
-only the last one's result. For finite operands that changes nothing but rounding.
+only the last one's result. That changes nothing but rounding. A mask that is applied by `masked_fill` is not
+taken: it hides a NaN in a key, which the attention op, adding its mask, would pass on.
 """
 
 import math
@@ -20,7 +21,6 @@ _MATMULS = {"matmul", "bmm", "__matmul__"}
 _TIMES = {"mul", "mul_", "imul", "__mul__"}
 _OVER = {"div", "div_", "truediv", "itruediv", "__truediv__"}
 _PLUS = {"add", "add_", "iadd", "__add__"}
-_FILLS = {"masked_fill", "masked_fill_"}
 # These may hand back their argument. Whether they did is seen when they have run.
 _PERHAPS_NOTHING = {"dropout", "to", "type", "type_as", "float", "contiguous"}
 _HOMES = (operator, torch, torch.nn.functional)
@@ -89,7 +89,7 @@ def _match(end: fx.Node) -> WrittenOut | None:
     while _name(chain[-1]) in _PERHAPS_NOTHING:
         step()
     mask, scale = None, 1.0
-    if _is_binary(chain[-1], _PLUS) or (_name(chain[-1]) in _FILLS and _same(chain[-1].args[2:], -math.inf)):
+    if _is_binary(chain[-1], _PLUS):
         mask = step()
     if _is_binary(chain[-1], _TIMES | _OVER) and type(factor := chain[-1].args[1]) in (int, float) and factor > 0:
         scale = factor if _name(step()) in _TIMES else 1 / factor
@@ -99,10 +99,6 @@ def _match(end: fx.Node) -> WrittenOut | None:
     if any(len(link.users) != 1 for link in chain):
         return None
     return WrittenOut(operands[0], operands[1], operands[2], chain[::-1], scale, mask)
-
-
-def _same(arguments: tuple[Any, ...], number: float) -> bool:
-    return len(arguments) == 1 and type(arguments[0]) is float and arguments[0] == number
 
 
 def _fused(found: WrittenOut, values: Mapping[fx.Node, Any], result: torch.Tensor) -> torch.Tensor | None:
@@ -118,14 +114,14 @@ def _fused(found: WrittenOut, values: Mapping[fx.Node, Any], result: torch.Tenso
         return None
     if found.mask is None:
         return attention_on_four_dimensions(query, key, value, scale=found.scale).contiguous()
-    mask, fills = values[found.mask.args[1]], _name(found.mask) in _FILLS  # type: ignore[index]
+    mask = values[found.mask.args[1]]  # type: ignore[index]
     if result.requires_grad or not isinstance(mask, torch.Tensor) or mask.dim() < 2:
         return None
-    if mask.dtype != (torch.bool if fills else query.dtype) or mask.device != query.device:
+    if mask.dtype != query.dtype or mask.device != query.device:
         return None
-    fused = attention_on_four_dimensions(query, key, value, ~mask if fills else mask, scale=found.scale)
+    fused = attention_on_four_dimensions(query, key, value, mask, scale=found.scale)
     # Softmax gives NaN for a row that is masked out whole, where the attention op gives zeros.
-    hidden = (mask if fills else mask == -math.inf).all(-1, keepdim=True)
+    hidden = (mask == -math.inf).all(-1, keepdim=True)
     return fused.masked_fill(hidden, math.nan).contiguous()
 
 

@@ -52,7 +52,7 @@ def uses_attention(fast):
     return any("attention" in op for op in aten_ops(fast))
 
 
-@pytest.mark.parametrize("function", [plain, without_heads, filled, added])
+@pytest.mark.parametrize("function", [plain, without_heads, added])
 def test_it_becomes_the_attention_op_and_a_hidden_row_stays_nan(function):
     fast = assert_same_effects(function, operands)
     assert uses_attention(fast) and "aten.bmm.default" not in aten_ops(fast)
@@ -61,6 +61,15 @@ def test_it_becomes_the_attention_op_and_a_hidden_row_stays_nan(function):
 @pytest.mark.parametrize("function", [over_queries, filled_with_a_number, weights_returned, query_overwritten])
 def test_what_only_looks_like_it_is_left_alone(function):
     assert not uses_attention(assert_same_effects(function, operands))
+
+
+def test_a_nan_in_a_key_that_is_filled_out_stays_hidden():
+    def with_an_unused_key():
+        q, k, v, hidden = operands()
+        k[..., 4, :], hidden[:, 4] = torch.nan, True
+        return q, k, v, hidden
+
+    assert_compiled(assert_same_effects(filled, with_an_unused_key))
 
 
 def test_gradients_agree():
