@@ -77,10 +77,11 @@ def compilations(report):
 
 
 def assert_one_graph(report):
-    assert reasons(report) == [] and reasons(report, "uncompiled") == []
+    faults = reasons(report) + reasons(report, "uncompiled")
+    assert not faults, faults
     assert [row["phase"] for row in report.table("graphs")].count("forward") == 1
 
 
 def assert_compiled(report):
-    assert reasons(report, "uncompiled") == []
+    assert not reasons(report, "uncompiled"), reasons(report, "uncompiled")
     assert report.table("graphs")

@@ -135,6 +135,12 @@ class Numbers:
         for condition in self._tracer.fakes.conditions(self._conditions_guarded):
             self._conditions_guarded += 1
             floats = [self._floats[symbol] for symbol in condition.free_symbols if symbol in self._floats]
+            if floats and _is_bound(condition):  # such as the `base != 1` of a decomposition of pow
+                source, bound = floats[0].source, self._outside.sources.constant(float(condition.rhs))
+                label = f"{source.label} {condition.rel_op} {bound.label}"
+                test = self._outside.sources.derive(f"{{0}} {condition.rel_op} {{1}}", (source, bound), label)
+                self._outside.guard(Check.TRUE, test)
+                continue
             for variable in floats:
                 self.fix(variable)  # sympy's floats are not Python's, so the value itself is the only safe guard
             if floats or not condition.free_symbols:
@@ -198,6 +204,11 @@ class Numbers:
         if type(value) is torch.Size:
             source = sources.apply(torch.Size, source)
         return Variable(type(value)([item.value for item in items]), source, any(item.free for item in items))
+
+
+def _is_bound(condition: Any) -> bool:
+    """Whether a condition compares one symbol with a number, and leaves it more than one value."""
+    return condition.is_Relational and not condition.is_Equality and condition.lhs.is_Symbol and condition.rhs.is_Number
 
 
 def _bracketed(source: Source) -> str:
