@@ -69,6 +69,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="compile-explorer-install-") as name:
         scratch = Path(name)
         run("git", "clone", "--quiet", CHECKOUT, scratch / "clone")
+        run(sys.executable, scratch / "clone" / "extension" / "build.py", "--check")
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", scratch, scratch / "clone")
         (wheel,) = scratch.glob("*.whl")
         check(wheel, scratch / "from-wheel")
