@@ -16,7 +16,7 @@ from compiler.records.report import Report
 from explorer.cell.flags import describe_flags, parse_flags
 from explorer.cell.registry import Registry
 from explorer.cell.run import CellRun
-from explorer.cell.source import CellSource, label_of
+from explorer.cell.source import STAND_IN_FRAME, CellSource, label_of
 from explorer.widgets.progress import Progress
 
 _OWN_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (compiler, explorer))
@@ -107,7 +107,8 @@ def _users_frames(error: BaseException) -> TracebackType | None:
     while entry:
         frames.append(entry)
         entry = entry.tb_next
-    is_ours = [entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS) for entry in frames]
+    codes = (entry.tb_frame.f_code for entry in frames)
+    is_ours = [code.co_filename.startswith(_OWN_FOLDERS) or code.co_name == STAND_IN_FRAME for code in codes]
     if is_ours[-1] and not isinstance(error, CompilerError | KeyboardInterrupt):
         return error.__traceback__
     pruned = None

@@ -44,7 +44,8 @@ class CellRun:
             while position < len(statements):
                 block = None if self._flags.names else leading_block(self._source, position, self._namespace)
                 if block:
-                    value = self._call(block.function, (), {}, block)
+                    call = functools.partial(self._call, block.function, (), {}, block)
+                    value = self._source.call_from(statements[position].lineno, call)
                 else:
                     value = eval(self._source.routed(statements[position], self), self._namespace)
                 position += block.length if block else 1

@@ -5,11 +5,14 @@ import __future__
 import ast
 import io
 import tokenize
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
+
+STAND_IN_FRAME = "<compiled statements>"
 
 # Stands for the router among a code object's constants, so that no name has to be put in the user's namespace.
 _ROUTER = "\0the router of %%compile"
@@ -53,6 +56,12 @@ class CellSource:
         statement = _RouteCalls().visit(statement)
         tree = ast.Expression(statement.value) if is_shown else ast.Module([statement], [])  # type: ignore[attr-defined]
         return with_constant(self.compile(tree), _ROUTER, router)
+
+    def call_from(self, line: int, function: Callable[[], Any]) -> Any:
+        """Make a call from a frame at one of the cell's lines, which is then the call site that a compiler records."""
+        __tracebackhide__ = True
+        code = self.compile(ast.parse("\n" * (line - 1) + "function()", mode="eval"))
+        return eval(code.replace(co_name=STAND_IN_FRAME), {"function": function})
 
     def compile(self, tree: ast.Module | ast.Expression) -> CodeType:
         mode = "eval" if isinstance(tree, ast.Expression) else "exec"
