@@ -18,7 +18,7 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException,)
 SIZE_NEEDS_DATA = (fake_tensor.DynamicOutputShapeException,)
 
 _META = torch.device("meta")
-storage_id = torch._C._storage_id
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 class _NotALeaf(torch.autograd.Function):

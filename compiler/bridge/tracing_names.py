@@ -114,8 +114,8 @@ assert_in_graph = torch._assert_async
 
 def operator_functions() -> Iterator[Any]:
     """Every function of torch that stands for ops on tensors, and so becomes one node of a captured graph."""
-    native = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
-    for namespace in (*native, torch._C._sparse):
+    for part in ("_VariableFunctions", "_nn", "_fft", "_linalg", "_special", "_sparse"):
+        namespace = getattr(torch._C, part)
         for name in dir(namespace):
             if type(function := getattr(namespace, name)) is BuiltinFunctionType and not name.endswith("__"):
                 yield function

@@ -7,7 +7,7 @@ Called from Python, it computes the same on ATen: that is its specification, and
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -27,9 +27,13 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
 
 @dataclass(frozen=True)
 class Routine:
+    """Calling one runs its twin on ATen, which is its specification."""
+
     function: str  # `ce_<function>`, defined by the header of that name
     replaces: Any  # the ATen op, which is what reports call it
     spared_bytes: tuple[int, ...] = ()  # for each node that a call absorbs, the size of the value before it
+
+    __call__: ClassVar[Callable[..., Any]]
 
     def __str__(self) -> str:
         return str(self.replaces)

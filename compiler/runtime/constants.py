@@ -40,6 +40,15 @@ def dump_constant(value: Any, to_compare: bool = False) -> Any:
     raise NotConstant(value)
 
 
+_READERS: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "complex": complex,
+    "device": torch.device,
+    "bytes": bytes.fromhex,
+}
+
+
 def load_constant(form: Any) -> Any:
     if not isinstance(form, dict):
         return form
@@ -55,9 +64,7 @@ def load_constant(form: Any) -> Any:
             return numpy.frombuffer(bytes.fromhex(content[1]), content[0])[0]
         case "enum":
             return _Shown(content)
-    return {"int": int, "float": float, "complex": complex, "device": torch.device, "bytes": bytes.fromhex}[kind](
-        content
-    )
+    return _READERS[kind](content)
 
 
 def is_constant(value: Any, form: Any) -> bool:

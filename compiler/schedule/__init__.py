@@ -22,7 +22,7 @@ def schedule_program(program: Program, target: Target, overrides: Overrides | No
     groups, fusions = fuse(update_in_place(staged.steps, draft), draft, overrides)
     memory = Memory(draft, groups)
     steps = list(form_steps(groups, memory))
-    inputs = [array and memory.buffer(array) for array in program.inputs]
+    inputs = [None if array is None else memory.buffer(array) for array in program.inputs]
     outputs = [memory.region(output) if isinstance(output, Operand) else output for output in program.outputs]
     stored_because = {array.origin.node: reason for array, reason in staged.stored_because.items()}
     decisions = [*staged.decisions, *fusions, *epilogue_decisions(program)]

@@ -89,7 +89,8 @@ def _form_kernel(group: Group, memory: Memory) -> Kernel:
 def _touches(group: Group, memory: Memory) -> Iterator[Touch]:
     """The loads and stores whose layout is known, with indirect indices standing in as fixed unknowns."""
     for array, member in group.members.items():
-        accesses = [(*read.detail, 2) for read in member.stage.reads if read.detail.source not in group.members]
+        loaded = (read.detail for read in member.stage.reads if read.detail.source not in group.members)
+        accesses = [(source, coords, 2) for source, coords in loaded]
         if array in memory.stored:
             accesses.append((array, member.stage.coords, 3))  # a scattered store also has to fetch its line
         for source, coords, weight in accesses:

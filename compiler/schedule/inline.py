@@ -112,7 +112,7 @@ def _choose(draft: Draft, overrides: Overrides, written: set[Array], staged: Sta
 
 
 def _recipe(exprs: list[Expr], recipes: dict[Array, _Recipe]) -> _Recipe:
-    cost, depth, sources = 0, 0, set()
+    cost, depth, sources = 0, 0, set[Array]()
     for expr in exprs:
         if expr.op != "read":
             cost += own_cost(expr)

@@ -188,7 +188,7 @@ def _copy(operand: Operand, draft: Draft) -> Array:
 def _in_earlier_copy(operand: Operand, draft: Draft) -> Placement | None:
     """A copy in another shape will do if its memory is the same, as when a matmul's operand is also saved."""
     copy = draft.copies.get(_contents(operand, draft)) if draft.copies else None
-    return copy and Placement(copy, _wanted_strides(operand))
+    return None if copy is None else Placement(copy, _wanted_strides(operand))
 
 
 def _contents(operand: Operand, draft: Draft) -> tuple:

@@ -87,7 +87,7 @@ def _build(
             forms, shared_bytes = triton_compiler.compile_for(target, source.load(), types, facts, options)
     except Exception as error:
         raise ToolchainError(f"Triton could not build {source.name} for {chip.name}: {error}") from error
-    listings = {form: forms[form] for form in ("ttir", "ttgir", "ptx", "amdgcn") if form in forms}
+    listings: dict[str, str] = {form: forms[form] for form in ("ttir", "ttgir", "ptx", "amdgcn") if form in forms}
     if chip.is_amd:
         registers = _figure(r"\.vgpr_count:\s*(\d+)", forms["amdgcn"])
         spill_bytes = 4 * _figure(r"\.vgpr_spill_count:\s*(\d+)", forms["amdgcn"])

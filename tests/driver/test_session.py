@@ -56,7 +56,7 @@ def test_frozen_code_is_measured_as_it_is():
     fast, x = compiler.compile(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), freeze=True), torch.randn(4, 8)
     with torch.no_grad():
         fast(x)
-        compiler.session(fast).bench(x)
+    compiler.session(fast).bench(x)
     assert compiler.session(fast).check()["agrees"]
     assert len(compiler.report(fast).table("graphs")) == 1 and compiler.report(fast).table("kernels")[0]["seconds"] > 0
 

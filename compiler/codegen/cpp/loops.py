@@ -98,11 +98,13 @@ class _Nest:
     def _pointwise(self) -> None:
         axis, across, lanes = self._vector_axis, self._plan.tile_axis, self._plan.lanes
         if across is not None:
-            with self._tasks(self._others, across, lanes), self._vectors(axis):
-                accesses = [*self._kernel.loads, *self._kernel.stores]
-                with self._tiles(accesses, "start", "stop"):
-                    self._store(self._kernel.stores)
-                    self._prefetch_tiles(across)
+            with (
+                self._tasks(self._others, across, lanes),
+                self._vectors(axis),
+                self._tiles(self._plan.tiled, "start", "stop"),
+            ):
+                self._store(self._kernel.stores)
+                self._prefetch_tiles(across)
         elif self._task_count(self._others) < self._enough_tasks and hint(axis.extent) > CHUNK:
             with self._tasks(self._others, axis, CHUNK), self._vectors(axis, "start", "stop"):
                 self._stream()
@@ -170,7 +172,8 @@ class _Nest:
         """A tile touches more rows at once than the hardware follows, so each row fetches a line of a later tile."""
         axis, ahead = self._vector_axis, TILES_AHEAD * self._plan.lanes
         start = Axis(across.extent, "start")
-        for access in (*(load for load in self._kernel.loads if not load.children), *self._kernel.stores):
+        accesses: list[Expr | Store] = [load for load in self._kernel.loads if not load.children]
+        for access in accesses + self._kernel.stores:
             buffer, offset = access.buffer if isinstance(access, Store) else access.detail.source, offset_of(access)
             if access in self._plan.tiled:
                 later = {axis: axis + ahead + across - start, across: start + self._plan.lanes - 1}
@@ -342,8 +345,8 @@ class _Nest:
                     f"const i64 {name} = {text}{f' % ({self._values.index(extent)})' if position else ''};"
                 )
             if cut is not None:
-                piece, extent = self._values.index(length), self._values.index(cut.extent)
-                self._blocks.line(f"const i64 start = piece * {piece}, stop = min(start + {piece}, {extent});")
+                piece, end = self._values.index(length), self._values.index(cut.extent)
+                self._blocks.line(f"const i64 start = piece * {piece}, stop = min(start + {piece}, {end});")
             blocks.enter_context(self._loops(axes[shared:]))
             yield
 

@@ -87,8 +87,9 @@ def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisat
     yield Vectorisation(axis, lanes, 8 * vector_bytes)
     if axis in kernel.inner or kernel.scatters:
         return
+    accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
     for across in kernel.inner[-1:] if _is_scan(kernel) else kernel.inner or kernel.outer:
-        if tiled := tuple(each for each in (*kernel.loads, *kernel.all_stores) if _suits_a_tile(each, axis, across)):
+        if tiled := tuple(each for each in accesses if _suits_a_tile(each, axis, across)):
             yield Vectorisation(axis, lanes, 8 * vector_bytes, across, tiled)
 
 

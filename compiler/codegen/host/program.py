@@ -80,7 +80,7 @@ class HostProgram:
     def live_bytes(self) -> list[int]:
         """The memory that the graph holds beyond its inputs at each step, at the traced sizes."""
         steps, outputs = self.schedule.steps, set(_output_buffers(self.schedule))
-        last, live, total, sizes = last_uses(steps), set(), 0, []
+        last, live, total, sizes = last_uses(steps), set[Buffer](), 0, []
         for position, step in enumerate(steps):
             own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)}
             total += sum(map(_bytes, own - live))

@@ -102,7 +102,7 @@ class _Writer:
     def _lay_out_scratch(self) -> None:
         if not self._host.slots:
             return
-        fixed, ends = 0, []
+        fixed, ends = 0, list[str]()
         for slot in sorted(self._host.slots, key=lambda slot: any(isinstance(size, Index) for size in slot.sizes)):
             self._slots[slot] = ends[-1] if ends else str(fixed)
             if all(isinstance(size, int) for size in slot.sizes):

@@ -1,6 +1,7 @@
 """A traced call as a functional ATen graph that needs no Python around it: each output is a tensor of its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
@@ -20,7 +21,8 @@ def functional_graph(traced: Capture, wanted: Sequence[int]) -> tuple[fx.GraphMo
         return graph_module(empty, {}), []
     graph = traced.graph.graph
     output = graph.output_node()
-    returned = [output.args[0][position] for position in wanted]  # type: ignore[index]
+    every: Any = output.args[0]
+    returned: list[fx.Node] = [every[position] for position in wanted]
     functional = _functionalise(traced, returned)
     if aliases := [at for at, plan in enumerate(functional.boundary.outputs) if plan.source != "result" or plan.steps]:
         for position in aliases:

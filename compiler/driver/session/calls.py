@@ -38,13 +38,18 @@ class GraphCall:
     @contextmanager
     def replaying(self) -> Iterator[None]:
         """The modes of the original call, and a random state that is put back afterwards."""
-        before = current_modes()
-        with forked_random_state(self.inputs):
-            switch_modes(*self.modes)
-            try:
-                yield
-            finally:
-                switch_modes(*before)
+        with forked_random_state(self.inputs), _in_modes(self.modes):
+            yield
+
+
+@contextmanager
+def _in_modes(modes: Modes) -> Iterator[None]:
+    before = current_modes()
+    switch_modes(*modes)
+    try:
+        yield
+    finally:
+        switch_modes(*before)
 
 
 def forked_random_state(values: Sequence[Any]) -> Any:
@@ -163,7 +168,7 @@ def calls_for(compiled: Compiled, args: tuple, kwargs: dict[str, Any]) -> dict[G
     arguments = [*args, *kwargs.values()]
     copies = clones(arguments)
     try:
-        with forked_random_state(arguments), tapped(compiled, see):
+        with forked_random_state(arguments), _in_modes(_modes_that_hit(compiled, args, kwargs)), tapped(compiled, see):
             compiled.caller(compiled.target, compiled.start)(
                 *copies[: len(args)], **dict(zip(kwargs, copies[len(args) :]))
             )
@@ -175,6 +180,16 @@ def calls_for(compiled: Compiled, args: tuple, kwargs: dict[str, Any]) -> dict[G
                 tensor.data.copy_(values)
             tensor.grad = grad
     return recording.counts
+
+
+def _modes_that_hit(compiled: Compiled, args: tuple, kwargs: dict[str, Any]) -> Modes:
+    """The present modes, unless these arguments have been compiled for others only, as under `no_grad`."""
+    entries = compiled.start.entries
+    for modes in dict.fromkeys([current_modes(), *(entry.modes for entry in entries if entry.modes)]):
+        with _in_modes(modes):
+            if any(entry.guard_function()(compiled.target, args, kwargs) is not Miss for entry in entries):
+                return modes
+    return current_modes()
 
 
 def _state_of(target: Any) -> list[torch.Tensor]:

@@ -33,7 +33,7 @@ def check_call(call: GraphCall, history: History) -> Row:
     """A row of `checks`. It names a node only if some value is not close to eager's."""
     with call.replaying(), watching(history) as seen:
         got = _results(call.run, call.inputs)
-    program = history.programs.get(call.entry.graph)
+    program = next((each for graph, each in history.programs.items() if graph == call.entry.graph), None)
     if program in seen and getattr(call.run, "draws_random", False):
         # Eager would draw other numbers. The ATen graph takes its seed as an input, so it draws the same.
         got, reference, inputs = _results(program.call, seen[program]), Interpreter(program.graph).call, seen[program]
