@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(prefix="compile-explorer-bench-") as scratch:
         measure = _measure_ranks if arguments.multiprocess else _measure
         for table, row in measure(arguments, arguments.caches or Path(scratch)):
-            print(f"{table}: {row['model']}", file=sys.stderr, flush=True)
+            print(f"{table}: {Table(table, [row]).markdown().splitlines()[-1]}", file=sys.stderr, flush=True)
             tables[table].append(row)
     print(f"torch {torch.__version__}, {_processor(arguments.device)}, {torch.get_num_threads()} threads\n")
     for name, rows in tables.items():

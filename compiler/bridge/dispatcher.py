@@ -130,6 +130,17 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """The public flag refuses to change in a process that has imported torch's test tools."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
 def graph_module(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> fx.GraphModule:
     """A module that generates no Python until somebody reads its code."""
     return _LazyGraphModule(constants, graph)

@@ -37,6 +37,10 @@ DYNAMO_HINTS = {
     ("torch._dynamo.decorators", name)
     for name in ("mark_static", "mark_static_address", "mark_dynamic", "maybe_mark_dynamic", "mark_unbacked")
 }
+# The first use of torch.compile in a process patches torch for Dynamo's own sake: each new module is noted in a table,
+# and the optimizers' set-up is marked as disabled.
+DYNAMO_HINTS.add(("torch._dynamo.mutation_guard", "tag"))
+DISABLED_FOR_DYNAMO_ONLY = "_init_group"
 
 GRAD, GRAD_AND_VALUE = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
 VMAP = vmap.vmap_impl

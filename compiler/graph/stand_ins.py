@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from compiler.bridge.dispatcher import without_onednn
 from compiler.graph.attention import attention_on_four_dimensions
 from compiler.graph.operators import aten
 
@@ -19,11 +20,8 @@ def _lstm_without_onednn(*args: Any, **kwargs: Any) -> Any:
     """oneDNN's LSTM saves a workspace whose size only a real run can tell, so training goes cell by cell."""
     if not torch.is_grad_enabled():
         return torch.lstm(*args, **kwargs)
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
+    with without_onednn():
         return torch.lstm(*args, **kwargs)
-    finally:
-        torch.backends.mkldnn.enabled = enabled
 
 
 def _index_fill_by_mask(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:

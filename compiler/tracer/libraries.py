@@ -49,6 +49,10 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
     module, marks = function.__globals__.get("__name__", ""), function.__dict__
     place = (module, function.__name__)
     if marks.get(tracing_names.DISABLED_MARK) or function.__code__ is tracing_names.LAZILY_DISABLED_CODE:
+        if function.__name__ == tracing_names.DISABLED_FOR_DYNAMO_ONLY and function.__module__.startswith(
+            "torch.optim"
+        ):
+            return tracer.invoke(attributes.get(tracer, function, "__wrapped__"), args, kwargs)
         if (function.__module__, function.__name__) != tracing_names.GRAPH_BREAK:
             raise Break("disabled", function.__name__)
         place = tracing_names.GRAPH_BREAK
