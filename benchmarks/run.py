@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -73,6 +74,8 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
                 if family in sections:
                     yield from zip((family, f"{family} first call"), speed.against_inductor(case, seconds))
                 if family in sections and "warm" in sections:
+                    # Inductor's probes of the machine belong to warm caches too.
+                    shutil.copytree(caches / "warm-up" / "inductor", caches / name / "inductor", dirs_exist_ok=True)
                     yield from zip(("first call with warm caches", "peak memory"), fresh_process.measure(name, device))
                 if "frozen" in sections and name in INFERENCE:
                     peers.use_caches(caches / name)
