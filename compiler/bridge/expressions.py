@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from compiler.bridge.formulas import formula_in_python
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -38,9 +40,7 @@ def example_value(number: Any) -> Any:
 
 def evaluator(number: Symbolic) -> Callable[[Mapping[str, Any]], Any]:
     """A function from the symbols' values, by name, to the number's value."""
-    from torch.utils._sympy.printers import PythonPrinter
-
-    code = compile(PythonPrinter().doprint(number.node.expr), "<size>", "eval")
+    code = compile(formula_in_python(number.node.expr), "<size>", "eval")
     kind, modules = number.node.pytype, {"math": math, "torch": torch}
     return lambda symbols: kind(eval(code, modules, symbols))
 
