@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.operators import map_leaves
 from compiler.loops import expr as ops
 from compiler.loops.build import identity
 from compiler.loops.expr import Expr, Real
@@ -28,7 +29,6 @@ from compiler.loops.program import (
     Result,
     Scan,
     Scatter,
-    map_leaves,
     values_of,
 )
 from compiler.loops.verify import InvalidProgram
@@ -118,7 +118,7 @@ class _Machine:
         return self.sizes([argument])[0] if isinstance(argument, Index) else argument
 
     def _call(self, call: LibraryCall) -> None:
-        returned = call.target(*map_leaves(call.args, self._argument), **map_leaves(call.kwargs, self._argument))
+        returned = call.target(*map_leaves(self._argument, call.args), **map_leaves(self._argument, call.kwargs))
         for array in call.results:
             assert isinstance(array.definition, Result)
             value = returned

@@ -218,16 +218,6 @@ def leaves(argument: Any) -> Iterator[Any]:
         yield argument
 
 
-def map_leaves(argument: Any, change: Callable[[Any], Any]) -> Any:
-    """`argument` with `change` applied to all that its lists, tuples and dicts hold."""
-    if isinstance(argument, dict):
-        return {key: map_leaves(item, change) for key, item in argument.items()}
-    if isinstance(argument, list | tuple):
-        items = [map_leaves(item, change) for item in argument]
-        return items if isinstance(argument, list) else tuple(items)
-    return change(argument)
-
-
 def _show_step(step: Array | LibraryCall | Check) -> str:
     if isinstance(step, Check):
         return f"assert not {step.failed.name}, {step.message!r}"

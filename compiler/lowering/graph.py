@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.graph.operators import map_leaves
 from compiler.loops.index import Size, dense_strides, hint
 from compiler.loops.program import (
     Array,
@@ -21,7 +22,6 @@ from compiler.loops.program import (
     Program,
     Result,
     leaves,
-    map_leaves,
 )
 from compiler.lowering.acceptance import eager_refusal
 from compiler.lowering.library import plan_call, routine_operand
@@ -105,7 +105,7 @@ class _GraphLowering:
         if _is_write(node):
             return self._write(node)
         name, origin = qualified_name(node.target), _named_origin(node)
-        expected = map_leaves(node.meta.get("val"), self._geometry)
+        expected = map_leaves(self._geometry, node.meta.get("val"))
         reason = self._obstacle(node, expected)
         if reason is None and name in LOWERINGS:
             steps_before = len(self.program.steps)
@@ -130,8 +130,8 @@ class _GraphLowering:
     def _lower(self, node: fx.Node, lowering: Any, origin: Origin, expected: Any) -> Any:
         results = [result for result in leaves(expected) if result] or [self._geometry_of(node.args[0])]
         op = Op(self.program, origin, results, self.sizes, self.written)
-        kwargs = map_leaves(dict(node.kwargs), self._argument) if node.kwargs else {}
-        args = map_leaves(node.args, self._argument)
+        kwargs = map_leaves(self._argument, dict(node.kwargs)) if node.kwargs else {}
+        args = map_leaves(self._argument, node.args)
         if refusal := eager_refusal(node.target, args, kwargs):
             raise Declined(refusal)
         made = lowering(op, *args, **kwargs)
@@ -143,7 +143,7 @@ class _GraphLowering:
         ]
 
     def _library_call(self, node: fx.Node, origin: Origin, expected: Any, reason: str | None) -> Any:
-        args, kwargs = map_leaves((node.args, dict(node.kwargs)), self._operand)
+        args, kwargs = map_leaves(self._operand, (node.args, dict(node.kwargs)))
         call, expected = plan_call(node.target, args, kwargs, origin, expected, reason)
         return self._results(call, node.name, origin, expected)
 
@@ -151,7 +151,7 @@ class _GraphLowering:
         plan = self.routines[node]
         if plan is None:
             return None
-        expected = map_leaves(node.meta["val"], self._geometry)
+        expected = map_leaves(self._geometry, node.meta["val"])
         if isinstance(plan, Request):
             return self._routine_call(plan, node.name, _named_origin(node), expected)
         return [
@@ -170,7 +170,7 @@ class _GraphLowering:
                 return routine_operand(self._operand(given.node), given.need, given.order)
             return self._argument(given)
 
-        routine, arguments = request.routine, map_leaves(request.arguments, argument)
+        routine, arguments = request.routine, map_leaves(argument, request.arguments)
         call = LibraryCall(routine, (), arguments, routine.reason, _named_origin(request.node), can_fail=False)
         call.absorbed = tuple(map(_named_origin, request.absorbed))
         if request.order is not None:
@@ -209,7 +209,7 @@ class _GraphLowering:
         if isinstance(value, Array):
             return Operand(value, self._geometry_of(argument).strides)
         if isinstance(value, list):
-            expected = map_leaves(argument.meta["val"], self._geometry)
+            expected = map_leaves(self._geometry, argument.meta["val"])
             return [item and Operand(item, want.strides) for item, want in zip(value, expected)]
         return value
 
