@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode, UnsupportedOperatorException
 
 
 def _like_input(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -33,10 +33,30 @@ def _bin_edges(x: Tensor, bins: Sequence[int], **options: Any) -> list[Tensor]:
     return [x.new_empty([count + 1]) for count in bins]
 
 
+def _least_squares(a: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = None) -> Any:
+    """The CPU's default driver gives no residuals, whose presence would depend on the rank."""
+    if a.device.type != "cpu" or driver not in (None, "gelsy") or a.dim() < 2 or a.dim() - b.dim() not in (0, 1):
+        return NotImplemented
+    is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
+    sides = b.unsqueeze(-1) if is_vector else b
+    batch, (rows, unknowns) = torch.broadcast_shapes(a.shape[:-2], sides.shape[:-2]), a.shape[-2:]
+    if sides.dim() != a.dim() or batch != a.shape[:-2] or 0 in (a.numel(), b.numel()):
+        return NotImplemented
+    solution = a.new_empty([*batch, sides.size(-1), torch.sym_max(rows, unknowns)]).mT[..., :unknowns, :]
+    solution = solution.squeeze(-1) if is_vector else solution
+    real = a.dtype.to_real()
+    rank, residuals, singular_values = (
+        a.new_empty(batch, dtype=torch.int64),
+        *(a.new_empty(0, dtype=real) for _ in "rs"),
+    )
+    return a.new_empty_strided(solution.shape, solution.stride()), residuals, rank, singular_values
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::multi_margin_loss_backward": _like_input,
     "aten::multilabel_margin_loss_backward": _like_input,
     "aten::fractional_max_pool3d_backward": _like_input,
+    "aten::linalg_lstsq": _least_squares,
     "aten::geqrf": _householder,
     "aten::histogram.bin_ct": _histogram,
     "aten::histogram.bins_tensor": _histogram,
@@ -52,8 +72,9 @@ class CompleteFakeMode(FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         try:
             return super().dispatch(func, types, args, kwargs)
-        except UnsupportedOperatorException:
-            if (rule := _RULES.get(func.name())) is None:
+        except (UnsupportedOperatorException, DynamicOutputShapeException):
+            with self:
+                result = _RULES[func.name()](*args, **(kwargs or {})) if func.name() in _RULES else NotImplemented
+            if result is NotImplemented:
                 raise
-        with self:
-            return rule(*args, **(kwargs or {}))
+            return result

@@ -153,7 +153,7 @@ class Planner:
             return self._view_of(first).lineage()[0], None, ("output", position)
         (position,) = bases.values()
         base = view_base(tensors[position])
-        if not _is_plain(base) or base.grad_fn is None:
+        if base.grad_fn is None or not (_is_plain(base) or self._view_of(base).parent is None):
             raise Unsupported("an output's autograd history starts at a view that was detached in the graph")
         return self._view_of(base), base, ("base of output", position)
 

@@ -32,18 +32,6 @@ def _copy(like: torch.Tensor, named: dict[str, Any]) -> torch.Tensor:
     return source if isinstance(source, torch.Tensor) else _filled(like, source)
 
 
-def _index_put(like: torch.Tensor, named: dict[str, Any]) -> torch.Tensor:
-    """`x[mask] = number` needs no list of positions, whose length would depend on the data."""
-    x, indices, values = named["self"], named["indices"], named["values"]
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype == torch.bool and values.dim() == 0 and values.device == x.device:
-        dim, mask = given[0]
-        if mask.shape == x.shape[dim : dim + mask.dim()] and mask.device == x.device and values.dtype == x.dtype:
-            mask = mask.view(*mask.shape, *[1] * (x.dim() - dim - mask.dim())) if mask.dim() else mask
-            return torch.where(mask, x + values if named["accumulate"] else values, x)
-    return NotImplemented
-
-
 def _internal_index_put(like: torch.Tensor, named: dict[str, Any]) -> torch.Tensor:
     return aten.index_put.default(named["self"], named["indices"], named["values"], named["accumulate"])
 
@@ -100,7 +88,6 @@ RULES: dict[Any, Rule] = {
     aten.fill.Tensor: _fill,
     aten.copy.default: _copy,
     aten.lift_fresh_copy.default: lambda like, named: named["self"],
-    aten.index_put.default: _index_put,
     aten._index_put_impl.default: _internal_index_put,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,

@@ -18,6 +18,7 @@ from compiler.graph import canonical, foreach
 from compiler.graph.builder import Builder
 from compiler.graph.geometry import geometry_key, may_overlap, same_numbers
 from compiler.graph.interpreter import constant_value
+from compiler.graph.masks import MaskedWrites
 from compiler.graph.memory import Memories, Memory, View
 from compiler.graph.mutation import (
     OnCopies,
@@ -45,6 +46,7 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 _RESHAPES = (aten._unsafe_view.default, aten._reshape_alias.default)
 _CUTS = {"split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes", "unbind"}
 _BATCH_NORMS = (aten.native_batch_norm.default, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm.default)
+_ADD_TO_THEIR_FIRST = ("addmm", "addmv", "addbmm", "baddbmm", "addr")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 
 Args = Sequence[Any]
@@ -59,6 +61,8 @@ class Recorder(DispatchMode):
         self.memories = Memories(builder)
         self.has_lowering = has_lowering
         self.streams: Streams | None = Streams(self._seed_on)
+        self.masked_writes = MaskedWrites(self.read)
+        self._rules = canonical.RULES | {aten.index_put.default: self.masked_writes.write}
         self.seed: fx.Node | None = None
         self.reshaped: list[tuple[torch.Tensor, OpOverload, Args]] = []  # in-place view ops on external tensors
         self.on_read: Callable[[Memory], None] = lambda memory: None
@@ -127,6 +131,11 @@ class Recorder(DispatchMode):
     def _functional(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return map_leaves(self._fresh_leaf, self._compute(op, args, kwargs))
 
+    def _index(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        with self:
+            selected = self.masked_writes.gradient(*args)
+        return self._functional(op, args, kwargs) if selected is NotImplemented else selected
+
     def _fresh_leaf(self, value: Any) -> Any:
         return self.fresh(value) if isinstance(value, fx.Node) else value
 
@@ -154,7 +163,7 @@ class Recorder(DispatchMode):
 
     def _restate(self, op: OpOverload, args: Args, kwargs: Kwargs, like: Any) -> Any:
         """The same result by way of other ops, or NotImplemented."""
-        if (rule := canonical.RULES.get(op)) is not None and not kwargs.get("pin_memory"):
+        if (rule := self._rules.get(op)) is not None and not kwargs.get("pin_memory"):
             with self:
                 values = rule(like, named_arguments(op, args, kwargs))
             if values is not NotImplemented:
@@ -338,11 +347,12 @@ class Recorder(DispatchMode):
     def _refuse_partial_overlap(self, op: OpOverload, targets: list[torch.Tensor], used: list[torch.Tensor]) -> None:
         """Eager raises an error, or gives a result that depends on the order of its loops."""
         for target in map(self.view_of, targets):
-            sharers = [view for view in map(self.view_of, used) if view.memory is target.memory]
-            sharers.remove(target)
-            for other in sharers:
+            others = list(enumerate(map(self.view_of, used)))
+            others.remove(next(pair for pair in reversed(others) if pair[1] is target))
+            for position, other in (pair for pair in others if pair[1].memory is target.memory):
                 identical = geometry_key(other.description) == geometry_key(target.description)
                 elementwise = torch.Tag.pointwise in op.tags or op is aten.copy_.default
+                elementwise |= position == 0 and name_of(op) in _ADD_TO_THEIR_FIRST
                 if not (identical and elementwise) and may_overlap(target.description, other.description):
                     raise Unsupported(f"{op} writes to memory that one of its other arguments partly shares")
 
@@ -423,6 +433,8 @@ def _handler(op: OpOverload) -> Callable[[Recorder, OpOverload, Args, Kwargs], A
         return Recorder._ignored
     if op is aten.lift_fresh.default:
         return Recorder._literal
+    if op is aten.index.Tensor:
+        return Recorder._index
     if op in _BATCH_NORMS:
         return Recorder._batch_norm
     if schema.returns and not any("Tensor" in str(result.type) for result in schema.returns) and not schema.is_mutable:

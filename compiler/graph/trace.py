@@ -27,6 +27,7 @@ from compiler.graph.unsupported import Unsupported
 from compiler.graph.written_out_attention import AttentionFinder
 
 _NOWHERE: Place = {"location": None, "module": "", "origin": None}
+_RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 
 
 @dataclass(frozen=True)
@@ -153,9 +154,26 @@ class Trace:
                 return list(args[0])
             self._here = _place_of(node)
             self._places.append(self._here)
+            if self._reshapes_among_views(node, args):
+                values[node] = self._reshaped(node, args, kwargs, values)
+                continue
             values[node] = self._evaluate(captured, node, args, kwargs)
             values[node] = attention.result_of(node, values)
         raise Unsupported("the captured graph has no output")
+
+    def _reshapes_among_views(self, node: fx.Node, args: Any) -> bool:
+        if node.op != "call_method" or node.target not in _RESHAPES_IN_PLACE or not torch.is_grad_enabled():
+            return False
+        memory = self.recorder.view_of(args[0]).memory
+        return args[0].grad_fn is not None and memory.viewed and not memory.external
+
+    def _reshaped(self, node: fx.Node, args: Any, kwargs: Any, values: dict[fx.Node, Any]) -> torch.Tensor:
+        """Autograd cannot replay views through a change of shape in place, so all holders get a new view instead."""
+        tensor = args[0]
+        torch.autograd.graph.increment_version(tensor)
+        view = getattr(tensor, str(node.target).removesuffix("_"))(*args[1:], **kwargs)
+        values.update({holder: view for holder, value in values.items() if value is tensor})
+        return view
 
     def _evaluate(self, captured: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.op == "call_method":

@@ -13,7 +13,7 @@ from compiler.loops.program import Array
 from compiler.lowering.activations import log_sigmoid
 from compiler.lowering.dtypes import Number, position_dtype, scalar
 from compiler.lowering.op import Argument, Op, broadcast
-from compiler.lowering.pointwise import absolute, at_least, exp, log, log1p, sigmoid
+from compiler.lowering.pointwise import absolute, at_least, exp, log, log1p
 from compiler.lowering.registry import Declined, lowers
 from compiler.lowering.rows import Rows
 
@@ -185,7 +185,8 @@ def soft_margin_loss(op: Op, x: Array, target: Array, reduction: int = MEAN) -> 
 
 @lowers("soft_margin_loss_backward")
 def soft_margin_loss_backward(op: Op, grad: Array, x: Array, target: Array, reduction: int) -> Array:
-    return _loss_gradient(op, reduction, lambda a, b: -b * sigmoid(-a * b), grad, x, target)
+    """No sigmoid: where the loss overflows, eager's gradient is NaN."""
+    return _loss_gradient(op, reduction, lambda a, b: -b * exp(-a * b) / (1 + exp(-a * b)), grad, x, target)
 
 
 @lowers("binary_cross_entropy")

@@ -111,7 +111,9 @@ def _spread_and_mean(
     rows = Rows.along(op, x, dim)
     center, squares = rows.moments(lambda at: x[at].to(op.wide))
     freedom = at_least(rows.count(op.wide) - scalar(1 if correction is None else correction, op.wide), 0)
-    return rows.map(lambda at: sqrt(squares[at] / freedom) if root else squares[at] / freedom), center
+    spread = rows.map(lambda at: sqrt(squares[at] / freedom) if root else squares[at] / freedom)
+    # Eager's running mean turns into NaN at the element after an infinity.
+    return spread, rows.map(lambda at: where(rows.count(op.wide) > 1, center[at] - center[at] + center[at], center[at]))
 
 
 def _spread(root: bool, op: Op, x: Array, dim: Dims = None, correction: Number | None = None, **_: bool) -> Array:

@@ -106,8 +106,9 @@ def _linear(op: Op, dim: Dimension) -> list[Tap]:
 
 
 def cubic_weight(distance: Expr) -> Expr:
-    near = ((CUBIC_SLOPE + 2) * distance - (CUBIC_SLOPE + 3)) * distance * distance + 1
-    far = ((CUBIC_SLOPE * distance - 5 * CUBIC_SLOPE) * distance + 8 * CUBIC_SLOPE) * distance - 4 * CUBIC_SLOPE
+    """In factors, since the expanded polynomials lose three bits to cancellation."""
+    near = (distance - 1) * (((CUBIC_SLOPE + 2) * distance - 1) * distance - 1)
+    far = CUBIC_SLOPE * (distance - 1) * (distance - 2) * (distance - 2)
     return where(distance <= 1, near, far)
 
 

@@ -63,9 +63,6 @@ def _update(
 
 @lowers("index_put", "_unsafe_index_put")
 def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False) -> Array:
-    tensors = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(tensors) == 1 and tensors[0][1].dtype == torch.bool:
-        return _put_under_mask(op, x, *tensors[0], values, accumulate)
     index = AdvancedIndex(op, x, indices)
     if len(values.shape) > len(index.shape):
         values = reshape(op, values, values.shape[len(values.shape) - len(index.shape) :])
@@ -73,24 +70,6 @@ def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array, 
         raise Declined("its values may not fit the indexed elements")
     reduce = "sum" if accumulate else None
     return _update(op, x, index.shape, index.place, lambda at: broadcast(values, at, op.dtype), reduce)
-
-
-def _put_under_mask(op: Op, x: Array, first: int, mask: Array, values: Array, accumulate: bool) -> Array:
-    """`x[mask] = values` is a selection, provided that every selected element gets the same values."""
-    last = first + len(mask.shape)
-    trailing = len(x.shape) - last
-    leading = values.shape[: max(len(values.shape) - trailing, 0)]
-    fits = all(size in (1, room) for size, room in zip(reversed(values.shape), reversed(x.shape[last:])))
-    if any(size != 1 for size in leading) or not fits or mask.shape != x.shape[first:last]:
-        raise Declined("the number of elements that a mask selects depends on the data")
-
-    def element(at: Coords) -> Expr:
-        value = broadcast(values, (0,) * len(leading) + at[last:], op.dtype)
-        if accumulate:
-            value = x[at] | value if op.dtype == torch.bool else (x[at].to(op.wide) + value.to(op.wide)).to(op.dtype)
-        return ops.where(mask[at[first:last]], value, x[at])
-
-    return op.map(op.shape, element)
 
 
 @lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")

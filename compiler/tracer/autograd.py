@@ -64,7 +64,7 @@ class _Replay(torch.autograd.Function):
 @model(tracing_names.FUNCTION_APPLY)
 def _apply(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
-    if kwargs or any(type(arg) is Opaque for arg in args):
+    if kwargs or tracer.forward_mode_depth or any(type(arg) is Opaque for arg in args):
         raise Break("autograd", f"{name}.apply")
     modes = tracer.recorder.modes
     needs_grad = tuple(modes.grad and type(arg) is FakeTensor and arg.requires_grad for arg in args)

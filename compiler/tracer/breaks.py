@@ -49,7 +49,7 @@ CATALOGUE = {
     ),
     "transform": Reason(
         "a torch.func transform is given {}",
-        "The transform runs in eager. Only grad, grad_and_value and vmap over plain tensors are compiled.",
+        "The transform runs in eager. It is compiled over plain tensors in tuples, lists and dicts.",
     ),
     "inference": Reason(
         "{} is on the other side of a switch of inference mode",

@@ -61,10 +61,13 @@ class Region:
         self.nodes = self._recorder.region_nodes
         self.parameters: list[fx.Node] = []
 
-    def parameter(self, shape: Sequence[Any], like: torch.Tensor, requires_grad: bool = False) -> FakeTensor:
-        """A contiguous tensor that the subgraph's caller will supply."""
+    def parameter(
+        self, shape: Sequence[Any], like: torch.Tensor, requires_grad: bool = False, strides: Any = None
+    ) -> FakeTensor:
+        """A tensor that the subgraph's caller will supply. Without `strides` it is contiguous."""
         fakes = self._tracer.fakes
-        fake = fakes.run(torch.empty, (shape,), {"dtype": like.dtype, "device": like.device})
+        make, sizes = (torch.empty, (shape,)) if strides is None else (torch.empty_strided, (shape, strides))
+        fake = fakes.run(make, sizes, {"dtype": like.dtype, "device": like.device})
         if requires_grad:
             fakes.require_grad(fake, leaf=False)
         self.parameters.append(self._recorder.add("call_function", torch.empty, (), {}, fake))

@@ -28,6 +28,7 @@ from compiler.tracer import (
     dicts,
     iteration,
     libraries,
+    op_standins,
     operators,
     transforms,
 )
@@ -44,7 +45,7 @@ from compiler.tracer.recorder import Recorder
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
-_REGISTERED_ON_IMPORT = (autograd, builtin_models, transforms)
+_REGISTERED_ON_IMPORT = (autograd, builtin_models, op_standins, transforms)
 
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame
@@ -101,6 +102,7 @@ class Tracer(Machine):
         self.adopted: dict[int, tuple[Generator, TracedGenerator]] = {}  # generators from an earlier segment
         self.pinned: Any = None  # the compiled function itself, which is the same at every call
         self.raised_at: Location | None = None
+        self.forward_mode_depth = 0  # the calls of `torch.func.jvp` that are being traced
         self.steps = 0
         self._outer_step = 0  # the step of the instruction that a break would be at
         self._stop_step = stop[0] if stop else 0

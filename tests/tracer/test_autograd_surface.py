@@ -114,11 +114,7 @@ def test_per_sample_gradients_are_one_graph():
     assert_one_graph(compare(function, make, backend="auto", fullgraph=True))
 
 
-def test_other_transforms_and_transforms_around_the_call_are_eagers():
-    compare(
-        lambda x: torch.func.jacrev(torch.sin)(x * 2) + torch.func.jvp(torch.cos, (x,), (x,))[1],
-        lambda: (torch.ones(3),),
-    )
+def test_transforms_around_the_call_are_eagers():
     fast = compiler.compile(lambda x: x.sin().sum())
     assert_same(torch.vmap(torch.func.grad(fast))(torch.ones(2, 3)), torch.ones(2, 3).cos())
 
