@@ -102,3 +102,11 @@ def _lookup(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     if learns and tracer.truth(named.get("sparse", False)):
         raise Break("tensor-kind", f"the gradient of {function.__name__} with sparse=True")
     return tracer.tensors.call(function.__name__, function, args, kwargs)
+
+
+@model_each(F.max_pool1d, torch.max_pool1d)
+def _pooled(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """With no gradient to prepare for, the CPU has a kernel of its own, which fakes never reach."""
+    result = tracer.tensors.call("max_pool1d", function, args, kwargs)
+    is_direct = type(result) is FakeTensor and result.is_cpu and not result.requires_grad
+    return tracer.call(Tensor.contiguous, result) if is_direct else result

@@ -26,6 +26,7 @@ from compiler.tracer import (
     calls,
     data_parallel,
     dicts,
+    fused_optimizers,
     iteration,
     libraries,
     op_standins,
@@ -45,7 +46,7 @@ from compiler.tracer.recorder import Recorder
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
-_REGISTERED_ON_IMPORT = (autograd, builtin_models, op_standins, transforms)
+_REGISTERED_ON_IMPORT = (autograd, builtin_models, fused_optimizers, op_standins, transforms)
 
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame
