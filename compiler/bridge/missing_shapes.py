@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode, UnsupportedOperatorException
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+
+from compiler.bridge.eager_layouts import LAYOUT_RULES, in_eager_layout
 
 
 def _like_input(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -67,9 +74,18 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 class CompleteFakeMode(FakeTensorMode):
-    """These ops become library calls, so the real kernel still checks the arguments when the graph runs."""
+    """Has the missing results, and lays out all as eager does."""
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = self._result(func, types, args, kwargs)
+        rule = LAYOUT_RULES.get(func.name())
+        if rule is None or result is NotImplemented or not isinstance(args[0], FakeTensor):
+            return result
+        with self:
+            return in_eager_layout(rule, result, args)
+
+    def _result(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """An op with a rule here becomes a library call, so the real kernel still checks the arguments."""
         try:
             return super().dispatch(func, types, args, kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):

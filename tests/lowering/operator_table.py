@@ -16,7 +16,7 @@ import compiler
 from tests.agreement import assert_agrees
 
 # Samples share a graph, and so a run of the C++ compiler.
-SAMPLES_PER_GRAPH = 12
+SAMPLES_PER_GRAPH = 24
 
 
 @dataclass
@@ -88,7 +88,8 @@ def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False):
     with warnings.catch_warnings(action="ignore"), unseeded:
         trial, eager, ours, wide = (samples_of(entry, dtype) for _ in range(4))
         numbers = random.Random(seed).sample(range(len(trial)), len(trial))[:most_samples]
-        numbers = [number for number in numbers if _eager_accepts(apply_to_all, trial[number])]
+        # Neighbours in the table often differ only in sizes, and then share the code of their kernels.
+        numbers = [number for number in sorted(numbers) if _eager_accepts(apply_to_all, trial[number])]
         for start in range(0, len(numbers), SAMPLES_PER_GRAPH):
             chosen = numbers[start : start + SAMPLES_PER_GRAPH]
             outcome.samples += len(chosen)

@@ -28,7 +28,9 @@ def test_an_op_and_its_gradient_need_no_library(name):
     assert check_operator(name, torch.float32, most_samples=3).is_generated
 
 
-@pytest.mark.parametrize("name", ["gather", "nn.functional.gelu", "masked_fill"])
+@pytest.mark.parametrize(
+    "name", ["gather", "nn.functional.gelu", "masked_fill", "nn.functional.multilabel_margin_loss"]
+)
 def test_invalid_inputs_raise_as_in_eager(name):
     outcome = check_errors(name, most_samples=1)
     assert outcome.samples and not outcome.fault

@@ -1,0 +1,41 @@
+"""Whether eager has a kernel for an op's dtypes. A decomposition may well compute what the op itself refuses."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler.bridge.dispatcher import OpOverload, without_autocast, without_modes
+from compiler.bridge.expressions import SYMBOLIC, example_value
+from compiler.graph.operators import map_leaves, tensors_in
+
+_REFUSED: dict[tuple[Any, ...], bool] = {}
+
+
+def eager_refuses_dtypes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """ATen is asked once for each op and dtypes, on zeros. Every kernel takes float32, which spares most questions."""
+    tensors = list(tensors_in([args, *kwargs.values()]))
+    if all(tensor.dtype == torch.float32 for tensor in tensors):
+        return False
+    key = (op, *((tensor.dtype, tensor.device, bool(tensor.dim())) for tensor in tensors))
+    if key in _REFUSED:
+        return _REFUSED[key]
+    with without_modes(), without_autocast(), warnings.catch_warnings(action="ignore"):
+        try:
+            op(*map_leaves(_real, args), **map_leaves(_real, kwargs))
+        except Exception as error:
+            return _remembered(key, True) if "not implemented for" in str(error) else False
+    # On empty tensors a kernel may return before it looks at their dtype.
+    return all(example_value(tensor.numel()) for tensor in tensors) and _remembered(key, False)
+
+
+def _remembered(key: tuple[Any, ...], refused: bool) -> bool:
+    _REFUSED[key] = refused
+    return refused
+
+
+def _real(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return example_value(value) if isinstance(value, SYMBOLIC) else value
+    return torch.zeros([example_value(size) for size in value.shape], dtype=value.dtype, device=value.device)
