@@ -1,0 +1,136 @@
+"""One module against eager: results, gradients, arguments and attributes after each of two calls."""
+
+import contextlib
+import warnings
+
+import torch
+from torch import nn
+
+import compiler
+from tests.agreement import assert_agrees
+from tests.sweeps.modules import recipes
+
+_DEEPEST = 12
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
+
+
+def _flatten(value, path, into, seen):
+    """Put all that can be reached from `value` into one dict. A tensor met twice is noted as the same object."""
+    if isinstance(value, _PLAIN):
+        into[path] = torch.tensor(value, dtype=torch.float32) if type(value) is float else value
+    elif id(value) in seen:
+        into[path] = seen[id(value)][0]
+    elif isinstance(value, torch.Tensor):
+        seen[id(value)] = path, value
+        if not nn.parameter.is_lazy(value):
+            strides = value.stride() if value.layout is torch.strided and value.numel() else ()
+            into[f"{path}:form"] = repr((value.requires_grad, [s for s, n in zip(strides, value.shape) if n > 1]))
+            into[path] = value.detach().clone()
+    elif path.count("/") < _DEEPEST:
+        into[f"{path}:type"] = type(value).__name__
+        if isinstance(value, tuple | list):
+            members = dict(enumerate(value))
+        elif isinstance(value, dict):
+            members = {} if path.endswith(("hooks", "kwargs", "called")) else value  # hooks are numbered globally
+        else:
+            members = {} if callable(value) and not isinstance(value, nn.Module) else getattr(value, "__dict__", {})
+        if not isinstance(value, tuple):
+            seen[id(value)] = path, value
+        for key, member in list(members.items()):
+            _flatten(member, f"{path}/{key}", into, seen)
+
+
+def _widened(value):
+    if isinstance(value, list):
+        return list(map(_widened, value))
+    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def observe(name, recipe, training, wide=False, **options):
+    """All that two calls leave behind, whether they drew random numbers, and the callable. Eager if no options."""
+    module, facts, draws = recipes.build(name, recipe).train(training), {}, False
+    module = module.double() if wide else module
+    target = compiler.compile(module, **options) if options else module
+    for call in (1, 2):
+        args = recipes.arguments(recipe, call)
+        args = _widened(args) if wide else args
+        leaves = [arg for arg in args if training and isinstance(arg, torch.Tensor) and arg.is_floating_point()]
+        args = [arg.requires_grad_().clone() if any(arg is leaf for leaf in leaves) else arg for arg in args]
+        state, seen = torch.get_rng_state(), {}
+        with torch.set_grad_enabled(training), _default_dtype(torch.float64 if wide else torch.float32):
+            _flatten(target(*args), f"call {call}: result", facts, seen)
+            draws |= not torch.equal(state, torch.get_rng_state())
+            results = [item for _, item in seen.values() if isinstance(item, torch.Tensor) and item.requires_grad]
+            if results and training:
+                torch.autograd.backward(results, [_weights_like(result) for result in results])
+        gradients = [leaf.grad for leaf in (*leaves, *module.parameters())]
+        _flatten([each if each is None else each.contiguous() for each in gradients], f"call {call}: grad", facts, {})
+        _flatten({"args": args, "self": module}, f"call {call}: ", facts, seen)
+    return facts, draws, target
+
+
+def _weights_like(result):
+    return torch.arange(result.numel()).mul(0.7).cos().reshape(result.shape).to(result.dtype)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def difference(got, want, exact=None, values=True):
+    """The first fact that does not agree, or None."""
+    for path in sorted(got.keys() ^ want.keys()):
+        return f"{path} is only in {'eager' if path in want else 'ours'}"
+    for path, eager in want.items():
+        ours = got[path]
+        if isinstance(eager, torch.Tensor) and isinstance(ours, torch.Tensor):
+            alike = (ours.shape, ours.dtype, ours.layout) == (eager.shape, eager.dtype, eager.layout)
+            if alike and (not values or (eager.layout is torch.strided and torch.equal(ours, eager))):
+                continue
+        try:
+            assert_agrees(ours, eager, exact and (lambda path=path: exact()[path]))
+        except Exception as error:
+            return f"{path}: {' '.join(str(error).split())[:200]}"
+    return None
+
+
+def judge(name, recipe, training, backend):
+    """A verdict, with the breaks. "rounding" is a difference in float32 that a float64 run of both does not show."""
+    try:
+        want, draws, _ = observe(name, recipe, training)
+    except Exception as error:
+        return {"verdict": "eager fails", "detail": repr(error)[:200]}
+    wide = {}
+
+    def exact():
+        wide.update(wide or observe(name, recipe, training, wide=True)[0])
+        return wide
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            got, _, fast = observe(name, recipe, training, backend=backend)
+        except Exception as error:
+            return {"verdict": "raises", "detail": f"{type(error).__name__}: {error}"[:300]}
+        found = difference(got, want, exact, values=not draws or backend == "eager")
+        if draws and backend != "eager":  # our kernels draw other numbers, so only the captured graph can be compared
+            found = found or difference(observe(name, recipe, training, backend="eager")[0], want)
+        verdict = "wrong" if found else "agrees"
+        if found and difference(observe(name, recipe, training)[0], want):
+            return {"verdict": "eager fails", "detail": "two eager runs differ"}
+        with contextlib.suppress(Exception):
+            if found and not draws and not difference(observe(name, recipe, training, True, backend=backend)[0], exact()):
+                verdict = "rounding"
+    report = compiler.report(fast)
+    stops = report.table("breaks") + report.table("uncompiled")
+    return {
+        "verdict": verdict,
+        "detail": found,
+        "stops": [f"{row['kind']}: {row['reason']} ({row['file']}:{row['line']})" for row in stops],
+        "compilations": report.table("models")[0]["compilations"],
+    }
