@@ -120,6 +120,15 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def same_view(fake: FakeTensor, other: Any) -> bool:
+    """Whether two fakes are the same elements of the same memory. It assumes nothing about symbolic sizes."""
+
+    def geometry(tensor: FakeTensor) -> tuple:
+        return storage_id(tensor), tensor.dtype, str((tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+    return type(other) is FakeTensor and geometry(fake) == geometry(other)
+
+
 def known_value(fake: Any) -> torch.Tensor | None:
     """The real tensor behind a small fake that was computed from constants alone."""
     return fake.constant
@@ -179,6 +188,14 @@ def mark_dimension(tensor: torch.Tensor, dim: int) -> None:
 
 
 _MARKS = ("_compiler_dynamic_dims", "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def graph_module(graph: torch.fx.Graph) -> torch.fx.GraphModule:

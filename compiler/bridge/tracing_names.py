@@ -40,7 +40,7 @@ DYNAMO_HINTS = {
 # The first use of torch.compile in a process patches torch for Dynamo's own sake: each new module is noted in a table,
 # and the optimizers' set-up is marked as disabled.
 DYNAMO_HINTS.add(("torch._dynamo.mutation_guard", "tag"))
-DISABLED_FOR_DYNAMO_ONLY = "_init_group"
+DISABLED_FOR_DYNAMO_ONLY = ("_init_group", "zero_grad", "manual_seed")
 
 GRAD, GRAD_AND_VALUE = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
 VMAP = vmap.vmap_impl
@@ -103,6 +103,15 @@ SETTINGS = (
         if hasattr(torch.distributed, name)
     ),
 )
+# The reader and the writer of each flag that `sdpa_kernel` sets.
+ATTENTION_FLAGS = {
+    getattr(torch._C, f"_get_{name}_sdp_enabled"): getattr(torch._C, f"_set_sdp_use_{name}")
+    for name in ("cudnn", "flash", "mem_efficient", "math", "overrideable")
+}
+AttentionBackend = torch._C._SDPBackend
+DEVICE_SWITCHES = [
+    getattr(torch._C, name) for name in ("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice") if hasattr(torch._C, name)
+]
 PURE = (
     torch.promote_types,
     torch.can_cast,

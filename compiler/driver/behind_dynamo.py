@@ -4,6 +4,7 @@ A graph from Dynamo is a Python function of tensors, so it is compiled like any 
 and our passes cannot take, such as `.item()` on a changing float, then costs a break and not the whole graph.
 """
 
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,12 @@ from torch import fx
 from compiler.driver.interface import compile, report
 from compiler.records.errors import OptionError
 from compiler.records.history import History
+from compiler.records.location import Location
 from compiler.records.report import Report
+from compiler.tracer.tracer import ORIGINS, is_library
+
+_ASSIGNED = re.compile(r"(?:^|;) +(\w+)(?: ?: [^=]+)? = ")
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 # The histories of the graphs that Dynamo still holds, in the order of their making.
 _histories: weakref.WeakValueDictionary[str, History] = weakref.WeakValueDictionary()
@@ -46,5 +52,19 @@ def backend_report() -> Report:
 
 
 def _forward_of(graph: fx.GraphModule) -> Callable[..., Any]:
-    _ = graph.code  # Dynamo's modules write their `forward` only when something asks for it
+    lines = graph.code.splitlines()  # Dynamo's modules write their `forward` only when something asks for it
+    graph.forward.__globals__[ORIGINS] = _origins(graph.graph, lines)
     return graph.forward
+
+
+def _origins(graph: fx.Graph, lines: Sequence[str]) -> dict[int, Location]:
+    """For each line of a graph's code, the user's line that Dynamo made it from."""
+    traces = {node.name: node.meta.get("stack_trace") or "" for node in graph.nodes}
+    origins = {}
+    for number, line in enumerate(lines, 1):
+        # A line assigns its node's name first, or second if it writes an item.
+        trace = next(filter(None, map(traces.get, _ASSIGNED.findall(line)[:2])), "")
+        frames = [Location(file, int(at), name) for file, at, name in _FRAME.findall(trace)]
+        if frames := [frame for frame in frames if not is_library(frame.file)]:
+            origins[number] = frames[-1]
+    return origins

@@ -163,7 +163,8 @@ class Segments:
 
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
-        settings = Settings(place.profile, self.options.dynamic, not is_call, module_paths=self._module_paths)
+        settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
+        settings.module_paths = self._module_paths
         settings.call_site = call_site()
         settings.observe_op = foresee_routines(self.options)
         with capture(start, settings) as traced:

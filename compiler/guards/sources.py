@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 from compiler.bytecode.instructions import NULL
@@ -107,6 +108,8 @@ def name_of(value: Any) -> str:
     kind = type(value)
     if value is None or kind in _PRINTABLE:
         return repr(value)[:LONGEST_LABEL]
+    if issubclass(kind, numpy.number | numpy.bool_):
+        return str(value)
     if kind is tuple or kind is list:
         return f"({', '.join(name_of(item) for item in value[:8])}{', ...' if len(value) > 8 else ''})"
     if issubclass(kind, type):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,16 @@ from compiler.bridge import tracing_fakes
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.checks import Check
 from compiler.tracer.breaks import Break, GiveUp
-from compiler.tracer.plain import NotPlain, describe, plain
+from compiler.tracer.plain import NotPlain, call_pure, describe, natively, plain
 from compiler.tracer.registry import model
 from compiler.tracer.values import Decline, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
+_FLOATS = (torch.float32, torch.float64)
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+_OF_SCALARS = ("clip", "round", "around", "sum", "max", "min", "mean")
 _IMPURE = ("save", "load", "dump", "tofile", "fromfile", "genfromtxt", "memmap", "set", "printoptions", "errstate")
 
 
@@ -34,12 +38,13 @@ class Arrays:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._borrowed: dict[int, numpy.ndarray] = {}  # memory that something outside the trace's arrays also has
-        self._tensors: dict[int, int] = {}  # the storage of the fake that shares it
+        self._tensors: dict[int, tuple[int, int]] = {}  # the storage of the fake that shares it, and since which write
 
     def readable(self, array: numpy.ndarray) -> numpy.ndarray:
         """An array that native code may read. One from outside is guarded by its contents, and cannot be written."""
         outside = self._tracer.outside
-        if self._tensors.get(id(_root(array))) in self._tracer.recorder.written:
+        storage, writes_before = self._tensors.get(id(_root(array)), (None, 0))
+        if storage is not None and storage in self._tracer.recorder.written[writes_before:]:
             raise Break("value", "reading an array that was written through a tensor")
         known = outside.known.get(id(array))
         if known is None:
@@ -55,9 +60,15 @@ class Arrays:
 
     def share(self, array: numpy.ndarray, fake: FakeTensor) -> None:
         root = self._borrowed[id(_root(array))] = _root(array)
-        self._tensors[id(root)] = tracing_fakes.storage_id(fake)
+        self._tensors[id(root)] = tracing_fakes.storage_id(fake), len(self._tracer.recorder.written)
         if id(array) not in self._tracer.outside.known:
             array.flags.writeable = root.flags.writeable = False  # a later write must break
+
+    def of_tensor(self, fake: FakeTensor, reader: str) -> numpy.ndarray:
+        """`fake.numpy()`, for a tensor whose value is known."""
+        array = natively(self._tracer.tensors.value_of(fake, reader).clone().numpy)
+        self.share(array, fake)
+        return array
 
     def release(self, array: numpy.ndarray) -> None:
         """The array outlives the trace, as a copy. That is right only if nothing else has its memory."""
@@ -79,8 +90,11 @@ def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     name = function.__name__
     if name.startswith(_IMPURE) and name != "setdiff1d":
         raise Break("call", f"numpy.{name}")
-    if function is numpy.prod and len(args) == 1 and not kwargs and _has_symbolic_size(args[0]):
-        return tracer.call(torch.Size.numel, torch.Size(args[0]))
+    if function is numpy.prod and len(args) == 1 and not kwargs and _has_symbolic_size(tracer, args[0]):
+        return tracer.call(torch.Size.numel, torch.Size(tracer.items_of(args[0])))
+    is_arithmetic = type(function) is numpy.ufunc or name in _OF_SCALARS
+    if is_arithmetic and not kwargs and all(map(tracer.numbers.can_compute, args)):
+        return call_pure(function, tracer, *args)
     try:
         args, kwargs = plain(tracer, tuple(args)), plain(tracer, kwargs)
     except NotPlain as found:
@@ -99,8 +113,23 @@ def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     return result
 
 
-def _has_symbolic_size(sizes: Any) -> bool:
-    return type(sizes) is torch.Size and any(type(size) is torch.SymInt for size in sizes)
+def is_index_trick(value: Any) -> bool:
+    return any(value is trick for trick in (numpy.r_, numpy.c_, numpy.s_, numpy.mgrid, numpy.ogrid))
+
+
+def with_tensor(tracer: Tracer, function: Any, tensor: FakeTensor, array: numpy.ndarray) -> FakeTensor:
+    """`tensor * array`. The tensor declines, so eager computes it in NumPy, by NumPy's rules, and wraps the result."""
+    other = tracer.recorder.constant_tensor(array)
+    is_float = tensor.dtype in _FLOATS and other.dtype in _FLOATS and tensor.device.type == "cpu"
+    if function not in _ARITHMETIC or not is_float or tensor.requires_grad or not tensor.ndim:
+        raise Break("value", "an operator of a NumPy array")
+    dtype = torch.promote_types(tensor.dtype, other.dtype)
+    return tracer.call(function, *[tracer.call(torch.Tensor.to, operand, dtype) for operand in (tensor, other)])
+
+
+def _has_symbolic_size(tracer: Tracer, sizes: Any) -> bool:
+    kinds = set(map(type, tracer.items_of(sizes))) if type(sizes) in (torch.Size, tuple, list) else set()
+    return kinds - {int} == {torch.SymInt}
 
 
 @model(torch.from_numpy)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -19,7 +19,7 @@ from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.tracer import dicts
-from compiler.tracer.breaks import Break
+from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import describe, natively
 from compiler.tracer.registry import methods, model
 from compiler.tracer.values import (
@@ -110,7 +110,7 @@ def namespace(tracer: Tracer, owner: Any) -> Any:
     if known is None:
         return real
     sources, label = outside.sources, known.source.label
-    if type(tracer.lookup(kind, "__getattribute__")) is FunctionType:
+    if _overrides(tracer, kind, "__getattribute__"):
         source = sources.apply(object.__getattribute__, known.source, sources.constant("__dict__"), label=label)
     else:
         source = sources.attribute(known.source, "__dict__", label)
@@ -135,6 +135,8 @@ def read_field(tracer: Tracer, descriptor: Any, owner: Any) -> Any:
         return namespace(tracer, owner)
     if name == "__class__":
         return tracer.type_of(owner)
+    if name == "__traceback__" and not tracer.in_library():
+        require_traceback(tracer, owner)
     if type(owner) is numpy.ndarray and name not in ("shape", "ndim", "size", "dtype"):
         return natively(field_value, descriptor, tracer.arrays.readable(owner))
     known = outside.about(owner)
@@ -145,11 +147,17 @@ def read_field(tracer: Tracer, descriptor: Any, owner: Any) -> Any:
     if descriptor in known.writes:
         return known.writes[descriptor]
     real, sources, kind = natively(field_value, descriptor, owner), outside.sources, type(owner)
-    is_direct = tracer.lookup(kind, name) is descriptor and not _is_python(tracer, kind, "__getattribute__")  # type: ignore[arg-type]
+    is_direct = tracer.lookup(kind, name) is descriptor and not _overrides(tracer, kind, "__getattribute__")  # type: ignore[arg-type]
     if is_direct and real is not NULL:
         return outside.load(sources.attribute(known.source, name), real)  # type: ignore[arg-type]
     label = f"{known.source.label}.{name}"
     return outside.load(sources.apply(field_value, sources.constant(descriptor), known.source, label=label), real)
+
+
+def require_traceback(tracer: Tracer, exception: Any) -> None:
+    """An exception that was raised while tracing has none, and a break could not give it one."""
+    if id(exception) not in tracer.outside.known or exception.__traceback__ is None:
+        raise GiveUp("object", "an exception's traceback")
 
 
 def write_field(tracer: Tracer, descriptor: Any, owner: Any, value: Any) -> None:
@@ -173,8 +181,10 @@ def write_field(tracer: Tracer, descriptor: Any, owner: Any, value: Any) -> None
     tracer.outside.effect(*change)
 
 
-def _is_python(tracer: Tracer, kind: type, name: str) -> bool:
-    return type(tracer.lookup(kind, name)) is FunctionType
+def _overrides(tracer: Tracer, kind: type, rule: str) -> bool:
+    """Whether a class has its own `__setattr__` or the like. That need not be Python: it may be `dict.__setitem__`."""
+    found = tracer.lookup(kind, rule)
+    return type(found) is not WrapperDescriptorType or found.__name__ != rule
 
 
 def bind(tracer: Tracer, found: Any, instance: Any, owner: type) -> Any:
@@ -285,9 +295,8 @@ def find(tracer: Tracer, owner: Any, name: str, required: bool = False) -> Any:
 def _first_try(tracer: Tracer, owner: Any, name: str) -> Any:
     if type(owner) is super:
         return _through_super(tracer, owner, name)
-    getter = tracer.lookup(type(owner), "__getattribute__")
-    if type(getter) is FunctionType:
-        return tracer.invoke(getter, (owner, name), {})
+    if _overrides(tracer, type(owner), "__getattribute__"):
+        return tracer.invoke_special(owner, "__getattribute__", name)
     if type(owner) in weakref.ProxyTypes:
         raise Break("object", f"reading {name} of a weak proxy")
     return generic(tracer, owner, name)
@@ -382,9 +391,9 @@ def assign(tracer: Tracer, owner: Any, name: Any, value: Any = NULL) -> None:
         return tracer.tensors.assign(owner, name, value)
     if type(owner) is Opaque:
         raise Break("tensor-kind", owner.source.label)
-    method = tracer.lookup(tracer.type_of(owner), "__delattr__" if value is NULL else "__setattr__")
-    if type(method) is FunctionType:
-        tracer.call(method, owner, name, *(() if value is NULL else (value,)))
+    rule = "__delattr__" if value is NULL else "__setattr__"
+    if _overrides(tracer, tracer.type_of(owner), rule):
+        tracer.call_special(owner, rule, name, *(() if value is NULL else (value,)))
         return None
     if type(owner) in weakref.ProxyTypes:
         raise Break("object", f"setting {name} of a weak proxy")

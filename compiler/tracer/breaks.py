@@ -137,5 +137,13 @@ class Break(Stop):
     """The current instruction must run for real. The graph ends before it, and another starts after it."""
 
 
+class Retraction(Exception):
+    """An earlier step was traced on a condition that has not held. Trace again, and break at that step."""
+
+    def __init__(self, step: int, stop: Break) -> None:
+        self.step = step
+        self.stop = stop
+
+
 class GiveUp(Stop):
     """Nothing of this trace can be used, so the rest of the call runs uncompiled."""

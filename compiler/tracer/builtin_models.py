@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import ast
 import operator
 import sys
 import types
@@ -17,11 +18,11 @@ from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode import operations
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
-from compiler.tracer import iteration, standins
+from compiler.tracer import checks, iteration, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import model, model_each
-from compiler.tracer.values import Identity, is_constant, is_value
+from compiler.tracer.values import SCALARS, Identity, is_constant, is_value
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -75,7 +76,7 @@ def _isinstance(tracer: Tracer, value: Any, kinds: Any) -> bool:
             return True
         if type(kind) is tracing_names.LEGACY_TENSOR_TYPE:
             matches = type(value) is FakeTensor and (value.dtype, value.is_cuda) == (kind.dtype, kind.is_cuda)
-        elif is_value(kind):
+        elif is_value(kind) and type(kind) not in SCALARS:
             matches = natively(issubclass, own, kind)
         elif (check := tracer.lookup(type(kind), "__instancecheck__")) is NULL:
             raise Raised(TypeError("isinstance() arg 2 must be a type, a tuple of types, or a union"))
@@ -195,3 +196,32 @@ def _extreme(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 
 def _has_size(value: Any) -> bool:
     return any(map(_has_size, value)) if isinstance(value, tuple) else type(value) is torch.SymInt
+
+
+@model(eval)
+def _eval(tracer: Tracer, text: Any, namespace: Any = None, variables: Any = None) -> Any:
+    """Old code picks a layer with `eval(f"self.conv{i}")`. The text becomes a function of the local variables."""
+    text = tracer.numbers.fix(text)
+    is_callers = namespace is tracer.frames[-1].globals and type(variables) is dict
+    if not is_callers or type(text) is not str or id(variables) in tracer.outside.known:
+        raise Break("call", "eval")
+    tree = natively(ast.parse, text.lstrip(" \t"), "<string>", "eval")
+    if any(isinstance(node, _SCOPED) for node in ast.walk(tree)):
+        raise Break("call", "eval")
+    names = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & variables.keys())
+    wrapper: Any = ast.parse(f"lambda {', '.join(names)}: 0", mode="eval")
+    wrapper.body.body = tree.body
+    (code,) = [item for item in compile(wrapper, "<string>", "eval").co_consts if type(item) is types.CodeType]
+    return tracer.call(FunctionType(code, namespace), *[variables[name] for name in names])
+
+
+# Inside `eval` these do not see or set local variables as they would inside a function.
+_SCOPED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
+
+
+@model_each(any, all)
+def _any_or_all(function: Any, tracer: Tracer, iterable: Any, /) -> Any:
+    is_vector = type(iterable) is FakeTensor and iterable.ndim == 1
+    if is_vector and checks.is_checked_call(tracer, function.__name__, iterable):
+        return tracer.call(torch.any if function is any else torch.all, iterable)
+    return tracer.interpret(standins.any_of if function is any else standins.all_of, (iterable,), {})

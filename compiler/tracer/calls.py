@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import types
+import typing
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,7 @@ _HOLDERS = (
     object, list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict,
     types.SimpleNamespace, functools.partial, property, staticmethod, classmethod,
 )  # fmt: skip
-_PURE_MODULES = frozenset({"math", "cmath", "unicodedata", "_struct", "_bisect"})
+_PURE_MODULES = frozenset({"math", "cmath", "unicodedata", "_struct"})
 _COMBINATORS = (
     itertools.product,
     itertools.permutations,
@@ -82,13 +83,15 @@ def invoke(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str,
     if kind is torch.jit.ScriptFunction and (original := tracing_names.scripted_original(function)) is not None:
         pin(tracer, function)
         return invoke(tracer, tracer.outside.load(tracer.outside.sources.constant(original), original), args, kwargs)
+    if is_value(function) and callable(function) and typing.get_origin(function) is not None:
+        return interpret(tracer, standins.construct_generic, (function, *args), kwargs)
     if is_value(function) and callable(function):
         return call_pure(function, tracer, *args, **kwargs)
     method = tracer.lookup(tracer.type_of(function), "__call__")
     if method is NULL:
         raise Raised(TypeError(f"'{tracer.type_of(function).__name__}' object is not callable"))
     if type(method) in C_METHODS and id(method) not in MODELS:
-        raise Break("call", describe(tracer, function))
+        raise libraries.refusal(function, describe(tracer, function))
     return invoke(tracer, tracer.finish(attributes.bind(tracer, method, function, kind)), args, kwargs)
 
 

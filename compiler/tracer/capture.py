@@ -19,7 +19,7 @@ from compiler.guards.checks import Check, Guard
 from compiler.guards.writer import FunctionWriter
 from compiler.records.location import Location
 from compiler.tracer import standins
-from compiler.tracer.breaks import Break, GiveUp, Stop
+from compiler.tracer.breaks import Break, GiveUp, Retraction, Stop
 from compiler.tracer.rebuild import Rebuilder
 from compiler.tracer.recorder import GraphInput
 from compiler.tracer.tracer import Settings, Tracer, is_library
@@ -140,6 +140,7 @@ class Capture:
         for generator, state in tracer.adopted.values():
             rebuilder.commit_generator(rebuilder.expression(generator), state)
         rebuilder.check_dropped_generators()
+        tracer.copies.check([*rebuilder.outputs, *rebuilder.kept_inputs])
         self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
         if recorder.operations:
             storages = set(recorder.written)
@@ -207,7 +208,11 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
                     tracer.release()
                     continue
                 tracer.frames[-1].index -= 1
-            return Capture(tracer, parameters, result, stop)
+            try:
+                return Capture(tracer, parameters, result, stop)
+            except Retraction as retraction:
+                stop_at = retraction.step, retraction.stop
+                tracer.release()
 
 
 def _trace(tracer: Tracer, start: Call | list[Frame]) -> tuple[Any, Stop | None]:

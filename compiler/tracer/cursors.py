@@ -4,6 +4,7 @@ CPython's own hide their state. These can be rebuilt at a break, work natively a
 like any other object, so that the position is a changing number and one segment serves every turn of a loop.
 """
 
+from collections import OrderedDict, deque
 from typing import Any
 
 from compiler.tracer.values import SEQUENCES, base_of
@@ -29,7 +30,7 @@ class Cursor:
 
 
 class DictCursor(Cursor):
-    """`sequence` holds the keys. Values are read as they are reached."""
+    """`sequence` holds the keys, or the members of a set or a deque. Values are read as they are reached."""
 
     __slots__ = ("kind", "mapping")
 
@@ -39,8 +40,8 @@ class DictCursor(Cursor):
         self.kind = kind
 
     def __next__(self) -> Any:
-        if self.sequence != () and dict.__len__(self.mapping) != len(self.sequence):
-            raise RuntimeError(RESIZED)
+        if self.sequence != () and base_of(self.mapping, _RESIZED).__len__(self.mapping) != len(self.sequence):
+            raise resized(self.mapping)
         key = super().__next__()
         if self.kind == "keys":
             return key
@@ -48,4 +49,14 @@ class DictCursor(Cursor):
         return value if self.kind == "values" else (key, value)
 
 
-RESIZED = "dictionary changed size during iteration"
+def resized(container: Any) -> RuntimeError:
+    return RuntimeError(_RESIZED[base_of(container, _RESIZED)])
+
+
+_RESIZED: Any = {
+    OrderedDict: "OrderedDict mutated during iteration",
+    dict: "dictionary changed size during iteration",
+    deque: "deque mutated during iteration",
+    set: "Set changed size during iteration",
+    frozenset: "",
+}

@@ -11,6 +11,7 @@ from compiler.bytecode import operations
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
+from compiler.tracer.breaks import Break
 from compiler.tracer.outside import EVERYTHING, Known, viewed
 from compiler.tracer.plain import as_key, natively
 from compiler.tracer.registry import methods, model, model_each
@@ -34,7 +35,16 @@ def _unwrap(tracer: Tracer, mapping: Any) -> tuple[Any, Known | None]:
     known = tracer.outside.known.get(id(mapping))
     if known is None and type(mapping) is MappingProxyType:
         return _unwrap(tracer, viewed(mapping))
+    if known is not None and known.blind:
+        _settle_keys(tracer, known)
     return mapping, known
+
+
+def _settle_keys(tracer: Tracer, known: Known) -> None:
+    """The dict is used again after writes under changing keys, so those keys matter after all."""
+    pending, known.blind = known.blind, []
+    for key, value in pending:
+        put(tracer, known.value, as_key(tracer, key), value, commit=False)
 
 
 def raw_keys(mapping: Any) -> list:
@@ -78,7 +88,16 @@ def has(tracer: Tracer, mapping: Any, key: Any) -> bool:
 
 def put(tracer: Tracer, mapping: Any, key: Any, value: Any, commit: bool = True) -> None:
     """Set the value at `key`. NULL deletes it, and the caller has made sure that it is there."""
-    key, known, base = as_key(tracer, key), tracer.outside.known.get(id(mapping)), _base(mapping)
+    known, base = tracer.outside.known.get(id(mapping)), _base(mapping)
+    if known and type(key) is Variable and value is not NULL and not known.source.is_scope:
+        known.blind.append((key, value))  # a table that is only filled must not make each key a recompile
+        known.touched.add(EVERYTHING)
+        known.written = True
+        tracer.outside.effect(base.__setitem__, mapping, key, value)
+        return
+    if known and known.blind:
+        _settle_keys(tracer, known)
+    key = as_key(tracer, key)
     change = (base.__delitem__, mapping, key) if value is NULL else (base.__setitem__, mapping, key, value)
     if known is None:
         change[0](*change[1:])
@@ -166,7 +185,11 @@ def pairs_from(tracer: Tracer, source: Any) -> list[tuple[Any, Any]]:
     if tracer.call(hasattr, source, "keys"):
         names = tracer.items_of(tracer.call(tracer.call(getattr, source, "keys")))
         return [(name, tracer.call(operator.getitem, source, name)) for name in names]
-    return [tracer.call(operations.unpack, pair, 2) for pair in tracer.items_of(source)]
+    items = tracer.items_of(source)
+    try:
+        return [tracer.call(operations.unpack, pair, 2) for pair in items]
+    except Raised:
+        raise Break("op-error", "a dict is made from something other than pairs") from None
 
 
 @model(*methods(KINDS, "__getitem__"))
@@ -220,7 +243,7 @@ def _pop(tracer: Tracer, mapping: Any, key: Any, default: Any = NULL) -> Any:
 @model(*methods(KINDS, "popitem"))
 def _popitem(tracer: Tracer, mapping: Any, last: bool = True) -> Any:
     if not (found := keys(tracer, mapping)):
-        raise Raised(KeyError("dictionary is empty"))
+        natively(_base(mapping)().popitem)
     key = found[-1 if tracer.truth(last) else 0]
     return key, _pop(tracer, mapping, key)
 
@@ -305,7 +328,7 @@ def _fromkeys(tracer: Tracer, kind: type, iterable: Any, value: Any = None) -> A
 
 @model(OrderedDict.move_to_end)
 def _move_to_end(tracer: Tracer, mapping: Any, key: Any, last: bool = True) -> None:
-    key, last, known = as_key(tracer, key), tracer.truth(last), tracer.outside.known.get(id(mapping))
+    key, last, known = as_key(tracer, key), tracer.truth(last), _unwrap(tracer, mapping)[1]
     natively(OrderedDict.move_to_end, mapping if known is None else _order(tracer, known), key, last)
     if known is not None:
         known.written = True

@@ -16,7 +16,7 @@ from compiler.bytecode.instructions import DONE, NULL
 from compiler.bytecode.machine import Raised
 from compiler.tracer import attributes, dicts, sequences, standins
 from compiler.tracer.breaks import Break
-from compiler.tracer.cursors import RESIZED, Cursor, DictCursor
+from compiler.tracer.cursors import Cursor, DictCursor, resized
 from compiler.tracer.outside import viewed
 from compiler.tracer.plain import describe, natively
 from compiler.tracer.registry import methods, model, model_each
@@ -56,9 +56,10 @@ def _iterate_in_place(tracer: Tracer, sequence: Any) -> Cursor:
     return Cursor(tracer.numbers.fix(sequence))
 
 
-@model(*methods((deque, set, frozenset), "__iter__"))
-def _iterate_over_copy(tracer: Tracer, container: Any) -> Cursor:
-    return Cursor(list(sequences.contents(tracer, container)))
+@model_each(*methods((deque, set, frozenset), "__iter__", "__reversed__"))
+def _iterate_over_copy(method: Any, tracer: Tracer, container: Any) -> Cursor:
+    members = list(sequences.contents(tracer, container))
+    return DictCursor(members[:: 1 if method.__name__ == "__iter__" else -1], container, "keys")
 
 
 @model_each(*methods((*dicts.KINDS, *DICT_VIEWS), "__iter__", "__reversed__"))
@@ -69,9 +70,9 @@ def _iterate_over_dict(method: Any, tracer: Tracer, iterable: Any) -> Cursor:
     return Cursor(keys) if type(mapping) is MappingProxyType else DictCursor(keys, mapping, kind)
 
 
-@model(*methods((list, deque), "__reversed__"))
-def _reversed_copy(tracer: Tracer, sequence: Any) -> Cursor:
-    return Cursor(list(sequences.contents(tracer, sequence))[::-1])
+@model(list.__reversed__)
+def _reversed_list(tracer: Tracer, sequence: Any) -> Any:
+    return tracer.interpret(standins.list_backwards, (sequence, sequences.length(tracer, sequence)), {})
 
 
 @model(reversed)
@@ -80,6 +81,8 @@ def _reversed(tracer: Tracer, sequence: Any) -> Any:
         return Cursor(sequence[::-1])
     if tracer.lookup(tracer.type_of(sequence), "__reversed__") is not NULL:
         return tracer.invoke_special(sequence, "__reversed__")
+    if tracer.lookup(tracer.type_of(sequence), "__getitem__") is NULL:
+        raise Raised(TypeError(f"'{tracer.type_of(sequence).__name__}' object is not reversible"))
     return tracer.interpret(standins.index_backwards, (sequence, tracer.call(len, sequence)), {})
 
 
@@ -135,8 +138,8 @@ def _advance_cursor(tracer: Tracer, cursor: Cursor) -> Any:
     length = sequences.length(tracer, sequence) if is_container else len(sequence)
     if type(cursor) is DictCursor and type(sequence) is list:
         mapping = field("mapping")
-        if not tracer.equal(dicts.length(tracer, mapping), length):
-            raise Raised(RuntimeError(RESIZED))
+        if not tracer.equal((dicts if dicts.is_dict(mapping) else sequences).length(tracer, mapping), length):
+            raise Raised(resized(mapping))
     if tracer.call(operator.ge, position, length):
         attributes.write_field(tracer, vars(Cursor)["sequence"], cursor, ())
         return DONE

@@ -1,13 +1,10 @@
-"""Two cases in which a tensor's value can be used in Python without a break.
+"""Tensors whose values can be had while tracing, so that Python can use them without a break.
 
-A tensor that was computed from constants alone can be computed now. And a test whose one outcome only raises can be
-assumed to pass: the graph checks it, and if the check fails, eager runs the call again and raises the real exception.
+They are small, and are computed from constants and from buffers that keep their values, which are then guarded.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,105 +12,120 @@ from torch import fx
 
 from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
-from compiler.bytecode.flow import always_raises
-from compiler.bytecode.instructions import Op
+from compiler.guards.checks import Check
 
 if TYPE_CHECKING:
+    from compiler.tracer.recorder import GraphInput
     from compiler.tracer.tracer import Tracer
 
 LARGEST_CONSTANT = 1 << 16  # elements; more than this is not worth computing to save a break
-MOST_CONSTANT_OPS = 200
+LARGEST_GUARDED = 1 << 12  # elements; a buffer of this size is compared in about 3 µs
+MOST_CONSTANT_OPS = 500
+COMPILATIONS_FOR_VALUES = 2  # enough for a flag that the first call sets; a counter is a break from then on
 
 
-def constant_value(tracer: Tracer, fake: FakeTensor) -> torch.Tensor | None:
+def constant_value(tracer: Tracer, fake: FakeTensor, from_buffers: bool = True) -> torch.Tensor | None:
     recorder = tracer.recorder
-    needed = _ancestors(tracer, recorder.node_of(fake))
+    needed = _ancestors(tracer, recorder.node_of(fake), from_buffers)
     if needed is None or recorder.has_autocast:
         return None
-    values: dict[fx.Node, Any] = {}
+    inputs = {item.node: item for item in recorder.inputs if item.tensor and item.node in needed}
+    buffers = [item for item in inputs.values() if item.source.template is not None]
+    if not all(_is_steady(tracer, item) for item in buffers):
+        return None
+    values: dict[fx.Node, Any] = {node: item.real.detach() for node, item in inputs.items()}
     state = torch.get_rng_state()
     try:
-        for node in sorted(needed):
+        for node in sorted(needed - values.keys()):
             values[node] = _evaluate(tracer, node, values)
-        is_random = not torch.equal(state, torch.get_rng_state())
-        return None if is_random else values[recorder.node_of(fake)]
+        if not torch.equal(state, torch.get_rng_state()):
+            return None
     except Exception:
         return None  # eager will raise it
     finally:
         torch.set_rng_state(state)
+    for item in buffers:
+        _guard_values(tracer, item)
+    return values[recorder.node_of(fake)]
 
 
-def with_sizes_as_ints(tracer: Tracer, args: Sequence[Any]) -> list[Any] | None:
-    """An op's arguments with constant integer scalars as ints, as in `x.view(torch.tensor(6))`. None if none is."""
-    changed = False
-
-    def convert(value: Any) -> Any:
-        nonlocal changed
-        if type(value) is tuple or type(value) is list:
-            return type(value)(map(convert, tracer.items_of(value)))
-        is_scalar = type(value) is FakeTensor and not value.ndim and value.dtype in (torch.int32, torch.int64)
-        if not is_scalar or (known := constant_value(tracer, value)) is None:
-            return value
-        changed = True
-        return int(known)
-
-    converted = [convert(arg) for arg in args]
-    return converted if changed else None
-
-
-def _ancestors(tracer: Tracer, last: fx.Node) -> set[fx.Node] | None:
-    """The nodes that `last` is computed from, if they are few, small, never written to, and start from constants."""
-    written = set(tracer.recorder.written)
-    constants = {item.node for item in tracer.recorder.inputs if item.source.template is None}
+def _ancestors(tracer: Tracer, last: fx.Node, from_buffers: bool) -> set[fx.Node] | None:
+    """The nodes that make `last` or write to it, if they are few and small, and start from constants and buffers."""
+    recorder = tracer.recorder
     found, pending = {last}, [last]
     while pending:
         node = pending.pop()
-        value = node.meta["val"]
-        if type(value) is torch.SymInt:
+        value, sources = node.meta["val"], node.all_input_nodes
+        if type(value) is torch.SymInt or type(value) is torch.SymFloat:
+            if not _may_specialise(tracer):
+                return None
             continue
-        if (
-            (node.op == "placeholder" and node not in constants)
-            or "empty" in node.name
-            or len(found) > MOST_CONSTANT_OPS
-        ):
+        is_foreign = type(node.target) in tracing_names.OPERATOR_TYPES  # a custom op may have effects
+        if is_foreign or "empty" in node.name or len(found) > MOST_CONSTANT_OPS or tracing_fakes.is_erased(node):
+            return None
+        if node.op == "placeholder" and not _may_be_read(tracer, node, from_buffers):
             return None
         if type(value) is FakeTensor:
             size = value.numel()
             is_small = (size if type(size) is int else tracing_fakes.hint_of(size)) <= LARGEST_CONSTANT
-            if not is_small or value.device.type != "cpu" or tracing_fakes.storage_id(value) in written:
+            if not is_small or value.device.type != "cpu":
                 return None
-        if type(node.target) in tracing_names.OPERATOR_TYPES:  # a custom op may have effects
-            return None
-        pending += [source for source in node.all_input_nodes if source not in found]
-        found.update(node.all_input_nodes)
+            sources = sources + recorder.writers.get(tracing_fakes.storage_id(value), [])
+        pending += set(sources) - found
+        found.update(sources)
     return found
+
+
+def _may_be_read(tracer: Tracer, node: fx.Node, from_buffers: bool) -> bool:
+    recorder = tracer.recorder
+    item = recorder.input_of(node.meta["val"])
+    if item is None or item.memory in recorder.writers:
+        return False
+    if item.source.template is None:
+        return True
+    is_trained = item.real.requires_grad and recorder.entry_modes.grad
+    is_member = tracer.modules.is_member(item.source) and item.real.numel() <= LARGEST_GUARDED
+    return from_buffers and tracer.settings.guards_values and is_member and not is_trained
+
+
+def _is_steady(tracer: Tracer, buffer: GraphInput) -> bool:
+    profile, recorder = tracer.settings.profile, tracer.recorder
+    if any(item.source.passed and item.memory in recorder.writers for item in recorder.inputs):
+        return False  # at a later call, that argument could be a view of the buffer
+    return not profile.changed(buffer.source, _bytes_of(buffer.real), "values") or _may_specialise(tracer)
+
+
+def _may_specialise(tracer: Tracer) -> bool:
+    """Whether to compile for the present value of something that changes. Soon a break is cheaper."""
+    return tracer.settings.fullgraph or tracer.settings.profile.compilations < COMPILATIONS_FOR_VALUES
+
+
+def _guard_values(tracer: Tracer, buffer: GraphInput) -> None:
+    outside, source = tracer.outside, buffer.source
+    if buffer.real.numel() == 1:
+        number = outside.sources.derive("{0}.item()", (source,), f"{source.label}.item()")
+        outside.guard_value(number, buffer.real.item(), "value")
+    else:
+        operands = source, outside.sources.constant(_bytes_of(buffer.real))
+        same = outside.sources.apply(_has_bytes, *operands, label=f"{source.label} has the same values")
+        outside.guard(Check.TRUE, same, topic="value")
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return tensor.detach().flatten().clone().view(torch.uint8).numpy().tobytes()
+
+
+def _has_bytes(tensor: torch.Tensor, contents: bytes) -> bool:
+    return _bytes_of(tensor) == contents
 
 
 def _evaluate(tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     if type(node.meta["val"]) is torch.SymInt:
         return tracer.numbers.fix(node.meta["val"])
-    if node.op == "placeholder":
-        return next(item.real for item in tracer.recorder.inputs if item.node is node)
+    if type(node.meta["val"]) is torch.SymFloat:
+        number = next(item for item in tracer.recorder.inputs if item.node is node)
+        tracer.outside.guard_value(number.source, number.real)
+        return number.real
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     function: Any = getattr(torch.Tensor, node.target) if type(node.target) is str else node.target
     return function(*args, **kwargs)
-
-
-def assumed_truth(tracer: Tracer, fake: FakeTensor) -> bool | None:
-    """If the current instruction tests `fake` only to raise, check it in the graph and give the truth that passes."""
-    frame = tracer.frames[-1]
-    instructions, index, negated = frame.routine.instructions, frame.index - 1, False
-    if not frame.stack or frame.stack[-1] is not fake or not tracer.equal(tracer.numbers.simplify(fake.numel()), 1):
-        return None
-    while instructions[index].op is Op.APPLY and instructions[index].arg[0] in (operator.truth, operator.not_):
-        negated ^= instructions[index].arg[0] is operator.not_
-        index += 1
-    if instructions[index].op is not Op.BRANCH or tracer.recorder.in_region:
-        return None
-    target, jumps_if = instructions[index].arg
-    raises_if_jumping = always_raises(frame.routine, target)
-    if raises_if_jumping == always_raises(frame.routine, index + 1):
-        return None
-    truth = (jumps_if != raises_if_jumping) != negated
-    tracer.call(tracing_names.assert_in_graph, fake if truth else tracer.call(torch.logical_not, fake))
-    return truth

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import abc
+import bisect
+import builtins
 import collections
 import contextvars
 import dataclasses
 import functools
+import heapq
 import importlib
 import importlib.metadata
 import importlib.util
@@ -19,7 +22,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Sequence
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,8 +36,9 @@ from compiler.guards.sources import name_of
 from compiler.tracer import arrays, attributes, markers
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, call_pure, natively, plain
-from compiler.tracer.registry import methods, model, model_each
-from compiler.tracer.values import VALUE_MODULES, Decline, is_constant
+from compiler.tracer.regions import Watch
+from compiler.tracer.registry import methods, model, model_each, stands_for
+from compiler.tracer.values import VALUE_MODULES, Decline, Identity, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -49,9 +53,8 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
     module, marks = function.__globals__.get("__name__", ""), function.__dict__
     place = (module, function.__name__)
     if marks.get(tracing_names.DISABLED_MARK) or function.__code__ is tracing_names.LAZILY_DISABLED_CODE:
-        if function.__name__ == tracing_names.DISABLED_FOR_DYNAMO_ONLY and function.__module__.startswith(
-            "torch.optim"
-        ):
+        is_torchs = str(function.__module__).startswith("torch.")
+        if is_torchs and function.__name__ in tracing_names.DISABLED_FOR_DYNAMO_ONLY:
             return tracer.invoke(attributes.get(tracer, function, "__wrapped__"), args, kwargs)
         if (function.__module__, function.__name__) != tracing_names.GRAPH_BREAK:
             raise Break("disabled", function.__name__)
@@ -65,6 +68,8 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
         return tracer.invoke(attributes.get(tracer, function, tracing_names.COMPILED_ORIGINAL), args, kwargs)
     if module in ("random", "numpy.random"):
         raise Break("random", f"random.{function.__name__}")
+    if module == "traceback" and (handled := tracer.handled_exception()) is not None:
+        attributes.require_traceback(tracer, handled)
     if module.startswith("torch.distributed.") and "c10d" in module:
         raise Break("collective", f"torch.distributed.{function.__name__}")
     is_pure = (module in _PURE_MODULES and function.__module__ == module) or marks.get(tracing_names.CONSTANT_MARK)
@@ -156,11 +161,33 @@ def _call_cached(tracer: Tracer, cached: Any, /, *args: Any, **kwargs: Any) -> A
     is_keyed = all(
         is_constant(value) or (id(value) in tracer.outside.known and not tracer.is_tensor(value)) for value in values
     )
+    function = vars(cached).get("__wrapped__")
+    if any(tracer.is_tensor(value) and id(value) in tracer.outside.known for value in values):
+        raise Break("object", f"the cache of {name_of(function)}, which may already hold this tensor,")
     if is_keyed and id(cached) in tracer.outside.known:
+        if _may_see_pending_writes(tracer, function, values):
+            raise Break("object", f"the cache of {name_of(function)}")
         tracer.outside.guard(Check.IDENTITY, tracer.outside.source_of(cached), cached, "code")
         with tracer.modes.as_in_eager():
             return read_again(cached, tracer, *args, **kwargs)
-    return tracer.invoke(attributes.get(tracer, cached, "__wrapped__"), args, kwargs)
+    key = (id(cached), *kwargs, *[value if is_constant(value) else Identity(value) for value in values])
+    if key not in tracer.cached_results:
+        watch = Watch(tracer)
+        tracer.cached_results[key] = tracer.call(attributes.get(tracer, cached, "__wrapped__"), *args, **kwargs)
+        watch.require_purity(f"{name_of(function)}, whose results are cached,")
+    return tracer.cached_results[key]
+
+
+def _may_see_pending_writes(tracer: Tracer, function: Any, args: Sequence[Any]) -> bool:
+    """A function that runs for real does not see what the trace has written to its globals, cells or arguments."""
+    outside = tracer.outside
+    holders = [*args, *[attributes.namespace(tracer, arg) for arg in args if not is_constant(arg)]]
+    if type(function) is FunctionType:
+        holders += function.__closure__ or ()
+        namespace = outside.known.get(id(function.__globals__))
+        if namespace and not namespace.writes.keys().isdisjoint(function.__code__.co_names):
+            return True
+    return any(id(holder) in outside.known and outside.known[id(holder)].written for holder in holders)
 
 
 @model(collections.namedtuple)
@@ -257,6 +284,24 @@ def _log(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> None:
         _defer(tracer, function, args, dict(kwargs), 1)
     elif tracer.call(logging.Logger.isEnabledFor, logger, _LEVELS[function.__name__]):
         raise Break("output", "logging a tensor or an object")
+
+
+def _use_python_version(module: ModuleType) -> None:
+    """These modules define their functions in Python, and then replace them with C. Interpret the former."""
+
+    def import_only_python(name: str, *args: Any) -> ModuleType:
+        raise ImportError(name)
+
+    plain_module = {"__builtins__": vars(builtins) | {"__import__": import_only_python}, "__name__": module.__name__}
+    code = module.__spec__.loader.get_code(module.__name__)  # type: ignore[union-attr]
+    exec(code, plain_module)
+    for name, function in vars(module).items():
+        if type(function) is BuiltinFunctionType and type(plain_module.get(name)) is FunctionType:
+            stands_for(function)(plain_module[name])
+
+
+_use_python_version(bisect)
+_use_python_version(heapq)
 
 
 def import_module(tracer: Tracer, namespace: dict[str, Any], name: str, names: Any, level: int) -> Any:

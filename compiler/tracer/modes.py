@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from compiler.tracer import libraries, standins
 from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import call_pure
 from compiler.tracer.registry import model, model_each
+from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -32,6 +34,13 @@ class ModeState:
             tuple[Any, tracing_modes.Modes]
         ] = []  # entered in this trace, with the modes before
         self.graph_is_inference = False
+        self.attention_flags: dict[Any, bool] = {}  # those that differ from the caller's, by their readers
+
+    def under_flags(self, function: Any) -> Any:
+        """The target of a node for `function`. The kernel that attention may use decides its result's strides."""
+        if not self.attention_flags or "attention" not in getattr(function, "__name__", ""):
+            return function
+        return _under_flags(function, frozenset(self.attention_flags.items()))
 
     def before_op(self, name: str) -> None:
         """Inference mode cannot be switched inside a graph, so a graph lies wholly inside such a block or outside."""
@@ -105,6 +114,21 @@ class ModeState:
             effect(torch.set_autocast_cache_enabled, self.caching)
         for _ in range(abs(self.nesting)):
             effect(torch.autocast_increment_nesting if self.nesting > 0 else tracing_modes.leave_autocast)
+
+
+@functools.cache
+def _under_flags(function: Any, flags: frozenset) -> Any:
+    def attention_with_chosen_kernels(*args: Any, **kwargs: Any) -> Any:
+        before = [(reader, reader()) for reader, _ in flags]
+        try:
+            for reader, enabled in flags:
+                tracing_names.ATTENTION_FLAGS[reader](enabled)
+            return function(*args, **kwargs)
+        finally:
+            for reader, enabled in before:
+                tracing_names.ATTENTION_FLAGS[reader](enabled)
+
+    return attention_with_chosen_kernels
 
 
 @model(torch.is_grad_enabled)
@@ -198,3 +222,24 @@ def _record_function(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 
 
 model_each(*tracing_names.SETTINGS)(libraries.read_again)
+
+
+@model_each(*tracing_names.ATTENTION_FLAGS)
+def _read_attention_flag(reader: Any, tracer: Tracer) -> bool:
+    flags = tracer.modes.attention_flags
+    return flags[reader] if reader in flags else tracer.outside.read_again(reader)
+
+
+@model_each(*tracing_names.ATTENTION_FLAGS.values())
+def _write_attention_flag(writer: Any, tracer: Tracer, enabled: Any) -> None:
+    (reader,) = [reader for reader, other in tracing_names.ATTENTION_FLAGS.items() if other is writer]
+    tracer.modes.attention_flags[reader] = enabled = tracer.truth(enabled)
+    if enabled == tracer.outside.read_again(reader):
+        del tracer.modes.attention_flags[reader]
+    tracer.outside.effect(writer, enabled)
+
+
+@model(*tracing_names.DEVICE_SWITCHES)
+def _switch_device(tracer: Tracer, index: Any) -> Any:
+    """`with torch.cuda.device_of(x)` does nothing for a tensor on the CPU."""
+    return -1 if tracer.numbers.fix(index) < 0 else Decline

@@ -24,6 +24,7 @@ class Modules:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self.buffer_tables: set[Source] = set()
+        self._tables: set[Source] = set()
 
     def _table(self, variables: Any, name: str) -> Any:
         """One of the dicts that a module keeps its members or its hooks in."""
@@ -37,11 +38,17 @@ class Modules:
     def name_tables(self, variables: Source) -> None:
         """The user writes `self.weight`, and never `self._parameters["weight"]`."""
         sources = self._tracer.outside.sources
+        self._tables.add(variables)
         for name in tracing_names.MODULE_TABLES:
             table = sources.item(variables, sources.constant(name), variables.label)
+            self._tables.add(table)
             table.is_scope = True
             if name == "_buffers":
                 self.buffer_tables.add(table)
+
+    def is_member(self, source: Source) -> bool:
+        """Whether it is a parameter, a buffer or a plain attribute of a module."""
+        return bool(source.operands) and source.operands[0] in self._tables
 
     def member(self, module: Any, name: str) -> Any:
         """`Module.__getattr__`."""

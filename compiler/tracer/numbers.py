@@ -10,13 +10,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 
 from compiler.bridge import tracing_fakes
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.guards.sources import Source
-from compiler.tracer.values import Variable, is_constant
+from compiler.tracer.values import NUMPY_SCALARS, Variable, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -40,6 +41,7 @@ class Numbers:
         self._outside = tracer.outside
         self._sources: dict[Any, Source] = {}  # of each sympy symbol
         self._floats: dict[Any, Variable] = {}
+        self._unboxed: dict[Source, Variable] = {}
         self._conditions_guarded = 0
         self.any_changing = False
 
@@ -47,7 +49,12 @@ class Numbers:
     def is_symbolic(value: Any) -> bool:
         return type(value) in _SYMBOLIC
 
-    def load(self, source: Source, value: int | float | str) -> Any:
+    @staticmethod
+    def is_free(value: Any) -> bool:
+        """Whether it is a number that may become an input of the graph."""
+        return type(value) is torch.SymInt or (type(value) is Variable and value.free)
+
+    def load(self, source: Source, value: Any) -> Any:
         settings = self._tracer.settings
         changed = settings.profile.changed(source, value)
         scheduled = type(value) is float and source.label.endswith(SCHEDULED) and "param_groups" in source.label
@@ -90,6 +97,7 @@ class Numbers:
         """An int or a SymInt."""
         if type(value) is not Variable:
             return self.simplify(value)
+        value = self.unboxed(value)
         if not value.free or type(value.value) is not int or value.value.bit_length() > 63:
             return self.fix(value)
         if value.symbol is None:
@@ -98,6 +106,15 @@ class Numbers:
             value.symbol = self.new_symbol(value.source, value.value, is_size=False)
             self._tracer.recorder.number_input(value.symbol, value.source, value.value)
         return self.simplify(value.symbol)
+
+    def unboxed(self, variable: Variable) -> Variable:
+        """A NumPy scalar as the Python number that an op would take it for."""
+        if type(variable.value) not in NUMPY_SCALARS:
+            return variable
+        if variable.source not in self._unboxed:
+            source = self._outside.sources.derive("{0}.item()", (variable.source,), variable.source.label)
+            self._unboxed[variable.source] = Variable(variable.value.item(), source, variable.free)
+        return self._unboxed[variable.source]
 
     def float_symbol(self, variable: Variable) -> Any:
         for known in self._floats.values():
@@ -168,11 +185,11 @@ class Numbers:
             source = sources.derive(f"{{0}} {_INFIX[function]} {{1}}", (left, right), label)
         else:
             source = sources.apply(function, *[operand.source for operand in operands])
-        if type(result) in (int, float, str):
+        if type(result) in (int, float, str, *NUMPY_SCALARS):
             self._outside.guard(Check.TYPE, source, type(result))
             free = [operand.free for operand, arg in zip(operands, args) if not is_constant(arg)]
             return Variable(result, source, any(free))
-        if type(result) is bool:
+        if type(result) is bool or type(result) is numpy.bool_:
             self._outside.guard(Check.TRUE if result else Check.FALSE, source)
         else:
             for operand in operands:

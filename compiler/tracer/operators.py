@@ -14,7 +14,7 @@ from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode import operations
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
-from compiler.tracer import dicts, sequences, standins
+from compiler.tracer import arrays, dicts, sequences, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
 from compiler.tracer.registry import methods, model, model_each
@@ -74,7 +74,11 @@ def binary(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
         if issubclass(left_kind, _TENSOR_OPERANDS) and issubclass(right_kind, _TENSOR_OPERANDS):
             if left_kind is numpy.ndarray:
                 raise Break("value", "an operator of a NumPy array")
+            if right_kind is numpy.ndarray:
+                return arrays.with_tensor(tracer, function, left, right)
             return tracer.recorder.record(function, (left, right), {})
+    elif function is divmod and all(tracer.type_of(side) is int for side in (left, right)) and tracer.truth(right):
+        return binary(operator.floordiv, tracer, left, right), binary(operator.mod, tracer, left, right)
     elif _is_simple(left) and _is_simple(right):
         return call_pure(function, tracer, left, right)
     elif left_kind is Identity or right_kind is Identity:
@@ -126,6 +130,8 @@ def _attempt(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
 @model_each(*_OUT_OF_PLACE)
 def _in_place(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
     kind = type(left)
+    if kind is FakeTensor and type(right) is numpy.ndarray:  # the tensor declines, so nothing is written in place
+        return binary(_OUT_OF_PLACE[function], tracer, left, right)
     if kind is FakeTensor and issubclass(type(right), _TENSOR_OPERANDS):
         return tracer.recorder.record(function, (left, right), {})
     if kind is numpy.ndarray:
@@ -159,7 +165,7 @@ def _convert(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
         return call_pure(function, tracer, *args, **kwargs)
     (value,) = args
     if type(value) is FakeTensor:
-        return natively(function, tracer.tensors.value_of(value, f"{function.__name__}()"))
+        return tracer.tensors.read(function, value)
     if tracer.numbers.is_symbolic(value) and tracer.type_of(value) is (int if function is operator.index else function):
         return value
     if type(tracer.lookup(tracer.type_of(value), _CONVERSIONS[function])) is FunctionType and not _is_simple(value):
@@ -230,11 +236,13 @@ def _len(tracer: Tracer, value: Any) -> Any:
 def _getitem(tracer: Tracer, container: Any, key: Any) -> Any:
     kind = type(container)
     if kind is FakeTensor:
-        return tracer.recorder.record(operator.getitem, (container, key), {})
+        return tracer.tensors.record(operator.getitem, (container, key), {}, "getitem")
     if kind is dict:
         return dicts.getitem(tracer, container, key)
     if kind is list or kind is tuple or kind is torch.Size:
         return sequences.getitem(tracer, container, key)
+    if arrays.is_index_trick(container):
+        return arrays.call(tracer, container.__getitem__, (key,), {})
     if _is_simple(container):
         return call_pure(operator.getitem, tracer, container, as_index(tracer, key) if type(key) is slice else key)
     if issubclass(kind, type) and tracer.lookup(kind, "__getitem__") is NULL:
@@ -247,7 +255,7 @@ def _getitem(tracer: Tracer, container: Any, key: Any) -> Any:
 @model(operator.setitem)
 def _setitem(tracer: Tracer, container: Any, key: Any, value: Any) -> Any:
     if type(container) is FakeTensor:
-        return tracer.recorder.record(operator.setitem, (container, key, value), {})
+        return tracer.tensors.record(operator.setitem, (container, key, value), {}, "setitem")
     return tracer.invoke_special(container, "__setitem__", key, value)
 
 
@@ -265,7 +273,9 @@ def _delitem(tracer: Tracer, container: Any, key: Any) -> Any:
 def _contains(tracer: Tracer, container: Any, item: Any) -> Any:
     if _is_simple(container):
         return call_pure(operator.contains, tracer, container, item)
-    if tracer.lookup(tracer.type_of(container), "__contains__") is NULL:
+    if tracer.lookup(kind := tracer.type_of(container), "__contains__") is NULL:
+        if tracer.lookup(kind, "__iter__") is NULL and tracer.lookup(kind, "__getitem__") is NULL:
+            raise Break("op-error", f"a {kind.__name__} is not a container")
         return tracer.interpret(standins.search, (container, item), {})
     return truth(tracer, tracer.call_special(container, "__contains__", item))
 

@@ -20,7 +20,7 @@ from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check, Guard, all_distinct, check_for
 from compiler.guards.sources import Source, Sources
 from compiler.records.location import Location
-from compiler.tracer.values import DICT_VIEWS, is_constant, is_singleton, is_value
+from compiler.tracer.values import DICT_VIEWS, NUMPY_SCALARS, is_constant, is_singleton, is_value
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -40,6 +40,7 @@ class Known:
     written: bool = False
     contents: Any = None  # once read whole: a dict's keys in order, or a private copy of a sequence
     deferred: list[tuple[Any, tuple]] = field(default_factory=list)  # writes made without reading it whole
+    blind: list[tuple[Any, Any]] = field(default_factory=list)  # a dict's new items whose keys are changing values
 
 
 class Outside:
@@ -120,7 +121,7 @@ class Outside:
 
     def _load(self, source: Source, real: Any) -> Any:
         kind = type(real)
-        if kind is int or kind is float or kind is str:
+        if kind is int or kind is float or kind is str or kind in NUMPY_SCALARS:
             return self._tracer.numbers.load(source, real)
         if is_value(real):
             self.guard_value(source, real)

@@ -59,6 +59,7 @@ class Rebuilder:
         self._at_break = at_break
         self._names: dict[int, tuple[Any, str]] = {}
         self.outputs: list[FakeTensor] = []
+        self.kept_inputs: list[FakeTensor] = []
         self.statements: list[str] = []
 
     def expression(self, value: Any) -> str:
@@ -68,6 +69,8 @@ class Rebuilder:
         if kind is Unread:
             return writer.read(value.source)
         if known := self._tracer.outside.known.get(id(value)):
+            if kind is FakeTensor:
+                self.kept_inputs.append(value)
             return writer.read(known.source)
         if is_constant(value):
             return writer.constant(value)

@@ -69,6 +69,7 @@ class Recorder:
         self.inputs: list[GraphInput] = []
         self.operations = 0
         self.written: list[int] = []  # storages, in order
+        self.writers: dict[int, list[fx.Node]] = {}  # by storage
         self.allocated: list[int] = []
         self.region_nodes: list[fx.Node] = []  # since the innermost region was opened
         self._regions = 0
@@ -133,6 +134,7 @@ class Recorder:
     def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None) -> Any:
         """Add a call of a function, or of the tensor method that `target` names, and give its fake result."""
         name = name or (target if type(target) is str else target.__name__)
+        target = self._tracer.modes.under_flags(target)
         function = getattr(torch.Tensor, target) if type(target) is str else target
         self._tracer.modes.before_op(name)
         call = _Call(takes_floats=not self._regions and bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
@@ -169,7 +171,10 @@ class Recorder:
         kind = "call_method" if type(target) is str else "call_function"
         node_args = self._for_graph(fake_args, call)
         node_kwargs = {key: self._for_graph(value, call) for key, value in fake_kwargs.items()}
-        result = self._bind_results(result, self.add(kind, target, node_args, node_kwargs, result, name.strip("_")))
+        node = self.add(kind, target, node_args, node_kwargs, result, name.strip("_"))
+        result = self._bind_results(result, node)
+        for tensor in written:
+            self.writers.setdefault(tracing_fakes.storage_id(tensor), []).append(node)
         if call.floats:
             for tensor in (*written, result):
                 if type(tensor) is FakeTensor:
@@ -249,6 +254,8 @@ class Recorder:
             return value
         if kind in VALUE_TYPES:
             return value
+        if kind is Variable:
+            value = numbers.unboxed(value)
         if kind is Variable and type(value.value) is float:
             if not (value.free and call.takes_floats and math.isfinite(value.value)):
                 return numbers.fix(value)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.bytecode import operations
-from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.tracer.outside import EVERYTHING, Known
 from compiler.tracer.plain import as_index, as_key, natively
@@ -194,12 +193,29 @@ def _index(tracer: Tracer, sequence: Any, value: Any, start: Any = 0, stop: Any 
     for position, item in list(enumerate(contents(tracer, sequence)))[as_index(tracer, slice(start, stop))]:
         if tracer.equal(item, value):
             return position
-    raise Raised(ValueError(f"{value!r} is not in list" if is_constant(value) else "value is not in list"))
+    return _fail_to_find(tracer, "index", sequence, value)
+
+
+def _fail_to_find(tracer: Tracer, method: str, sequence: Any, value: Any) -> Any:
+    """The message differs by container and by version, and may show the value. An empty container gives it."""
+    empty = base_of(sequence, SEQUENCES)()
+    return natively(getattr(empty, method), _Shown(tracer, value))
+
+
+class _Shown:
+    def __init__(self, tracer: Tracer, value: Any) -> None:
+        self.tracer, self.value = tracer, value
+
+    def __repr__(self) -> str:
+        return self.tracer.numbers.fix(self.tracer.call(repr, self.value))
 
 
 @model_each(*methods(ORDERED, "remove"))
 def _remove(method: Any, tracer: Tracer, sequence: Any, value: Any) -> None:
-    mutate(tracer, method.__objclass__.__delitem__, sequence, _index(tracer, sequence, value))
+    for position, item in enumerate(list(contents(tracer, sequence))):
+        if tracer.equal(item, value):
+            return mutate(tracer, method.__objclass__.__delitem__, sequence, position)
+    return _fail_to_find(tracer, "remove", sequence, value)
 
 
 @model_each(*methods(ORDERED, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"))

@@ -12,6 +12,7 @@ import itertools
 import math
 import operator
 import os
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,14 @@ def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     instance = kind.__new__(kind, *args, **kwargs)
     if issubclass(type(instance), kind) and type(instance).__init__ is not object.__init__:
         type(instance).__init__(instance, *args, **kwargs)
+    return instance
+
+
+def construct_generic(alias: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`Box[int](...)`."""
+    instance = alias.__origin__(*args, **kwargs)
+    with contextlib.suppress(AttributeError):
+        instance.__orig_class__ = alias
     return instance
 
 
@@ -145,23 +154,31 @@ def index_until_error(sequence: Any) -> Iterator:
 
 def index_backwards(sequence: Any, length: int) -> Iterator:
     for position in range(length - 1, -1, -1):
-        yield sequence[position]
+        try:
+            item = sequence[position]
+        except (IndexError, StopIteration):  # it has shrunk
+            return
+        yield item
+
+
+def list_backwards(items: list, position: int) -> Iterator:
+    while 0 < position <= list.__len__(items):
+        position -= 1
+        yield list.__getitem__(items, position)
 
 
 def search(container: Any, wanted: Any) -> bool:
     return any(item is wanted or item == wanted for item in container)
 
 
-@stands_for(builtins.any)
-def _any(iterable: Any, /) -> bool:
+def any_of(iterable: Any, /) -> bool:
     for item in iterable:  # noqa: SIM110
         if item:
             return True
     return False
 
 
-@stands_for(builtins.all)
-def _all(iterable: Any, /) -> bool:
+def all_of(iterable: Any, /) -> bool:
     for item in iterable:  # noqa: SIM110
         if not item:
             return False
@@ -175,7 +192,14 @@ def add_up(items: list, start: Any) -> Any:
 
 
 def sum_lazily(iterable: Any, start: Any) -> Any:
-    return sum(list(iterable), start)
+    """Leading numbers are left to `sum`, which rounds less than `+`. Anything else is added as soon as it is made."""
+    numbers: list | None = []
+    for item in iterable:
+        if numbers is not None and type(item) in (int, float, bool):
+            numbers.append(item)
+        else:
+            start, numbers = (start if numbers is None else sum(numbers, start)) + item, None
+    return start if numbers is None else sum(numbers, start)
 
 
 @stands_for(math.prod)
@@ -192,7 +216,7 @@ def extreme(beats: Callable[[Any, Any], Any], *args: Any, key: Any = None, defau
         if best is ABSENT or beats(item_key, best_key):
             best, best_key = item, item_key
     if best is ABSENT:
-        return min(()) if default is ABSENT else default
+        return (min if beats is operator.lt else max)(()) if default is ABSENT else default
     return best
 
 
@@ -366,20 +390,42 @@ def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator:
         yield tuple([fillvalue if item is ABSENT else item for item in items])
 
 
+class _Groups:
+    """A group draws from the shared iterator, and ends as soon as the next group is asked for."""
+
+    def __init__(self, iterable: Any, key: Any = None) -> None:
+        self.pairs = ((item if key is None else key(item), item) for item in iterable)
+        self.ahead: Any = None  # the pair that has been drawn and not yet given out
+        self.group_key: Any = ABSENT
+        self.number = 0
+
+    def __iter__(self) -> "_Groups":
+        return self
+
+    def __next__(self) -> tuple:
+        self.number += 1
+        while self._is_in_group():
+            self.ahead = None
+        if self.ahead is None:
+            raise StopIteration
+        self.group_key = self.ahead[0]
+        return self.group_key, self._group(self.number)
+
+    def _is_in_group(self) -> bool:
+        self.ahead = self.ahead or next(self.pairs, None)
+        if self.ahead is None or self.group_key is ABSENT:
+            return False
+        return bool(self.group_key is self.ahead[0] or self.group_key == self.ahead[0])
+
+    def _group(self, number: int) -> Iterator:
+        while number == self.number and self._is_in_group():
+            item, self.ahead = self.ahead[1], None
+            yield item
+
+
 @stands_for(itertools.groupby)
 def _groupby(iterable: Any, key: Any = None) -> Iterator:
-    group: list = []
-    group_key = None
-    for item in iterable:
-        item_key = item if key is None else key(item)
-        if group and item_key is not group_key and item_key != group_key:
-            yield group_key, iter(group)
-            group = []
-        if not group:
-            group_key = item_key
-        group.append(item)
-    if group:
-        yield group_key, iter(group)
+    return _Groups(iterable, key)
 
 
 @stands_for(itertools.tee)
@@ -426,6 +472,34 @@ def _reduce_ex(instance: Any, protocol: int) -> Any:
 @stands_for(set.__reduce__, frozenset.__reduce__)
 def _reduce_set(members: Any) -> Any:
     return type(members), (list(members),), members.__getstate__()
+
+
+@stands_for(collections.OrderedDict.__reduce__)
+def _reduce_ordered(mapping: Any) -> Any:
+    return type(mapping), (), mapping.__getstate__(), None, iter(mapping.items())
+
+
+@stands_for(collections.defaultdict.__reduce__)
+def _reduce_default(mapping: Any) -> Any:
+    args = () if mapping.default_factory is None else (mapping.default_factory,)
+    return type(mapping), args, None, None, iter(mapping.items())
+
+
+@stands_for(types.SimpleNamespace.__reduce__)
+def _reduce_namespace(namespace: Any) -> Any:
+    return type(namespace), (), namespace.__dict__
+
+
+@stands_for(types.SimpleNamespace.__eq__)
+def _same_namespace(left: Any, right: Any) -> Any:
+    return left.__dict__ == right.__dict__ if isinstance(right, types.SimpleNamespace) else NotImplemented
+
+
+@stands_for(BaseException.add_note)
+def _add_note(exception: Any, note: str, /) -> None:
+    if not isinstance(note, str):
+        raise TypeError(f"note must be a str, not '{type(note).__name__}'")
+    exception.__dict__.setdefault("__notes__", []).append(note)
 
 
 @stands_for(object.__getstate__)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
+from torch import fx
 
 from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
-from compiler.tracer import arrays, attributes, dicts, known_values, tensor_standins
+from compiler.tracer import arrays, attributes, changing_ops, checks, known_values, leaves, tensor_standins, value_ops
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
@@ -35,7 +36,6 @@ _QUERIES = frozenset({
     "is_signed", "element_size", "get_device", "is_same_size", "is_conj", "is_neg", "result_type", "has_names",
     "dim_order", "_has_compatible_shallow_copy_type",
 })  # fmt: skip
-_READS_VALUES = ("item", "tolist")
 _REFUSED = {
     "autograd": (
         "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_is_view", "is_inference",
@@ -117,8 +117,10 @@ class Tensors:
             known.writes[name], known.written = value, True
             known.touched.add(name)
             tracer.outside.effect(setattr, fake, name, value)
-        elif name == "data" and value is fake:
-            return  # `module.to(...)` with nothing to convert
+        elif name == "data" and type(value) is FakeTensor and self._is_own_data(fake, value):
+            return  # `weight.data *= mask`, or `module.to(...)` with nothing to convert
+        elif name == "data" and type(value) is FakeTensor and leaves.give_data(tracer, fake, value):
+            return
         elif name == "data" and type(value) is FakeTensor and self._may_swap_data(fake, value):
             data = tracer.recorder.record(getattr, (value, "data"), {}, "data")
             fake.data = data
@@ -133,6 +135,17 @@ class Tensors:
         else:
             attributes.store(tracer, fake, name, value)
 
+    def _is_own_data(self, fake: FakeTensor, value: FakeTensor) -> bool:
+        """Whether `value` is `fake`, or came from it by `.data` and ops in place that keep its geometry."""
+        if value is fake:
+            return True
+        node, own = self._tracer.recorder.node_of(value), self._tracer.recorder.node_of(fake)
+        while node.args and node is not own and tracing_fakes.same_view(fake, node.meta["val"]):
+            node = node.args[0]  # type: ignore[assignment]
+            if not isinstance(node, fx.Node):
+                return False
+        return node is own
+
     def _may_swap_data(self, fake: FakeTensor, value: FakeTensor) -> bool:
         """A compiled backward may have kept the tensor for its old values, so this is only for graphs without one."""
         recorder = self._tracer.recorder
@@ -146,9 +159,17 @@ class Tensors:
             raise Break("value", reader)
         return value
 
+    def read(self, reader: Any, fake: FakeTensor) -> Any:
+        """`reader` is `item`, `float` or one of their kin."""
+        if (value := known_values.constant_value(self._tracer, fake)) is not None:
+            return natively(reader, value)
+        if (checked := checks.operand_of_check(self._tracer, reader.__name__, fake)) is None:
+            raise Break("value", f"{reader.__name__}()")
+        return checked
+
     def truth(self, fake: FakeTensor) -> bool:
         value = known_values.constant_value(self._tracer, fake)
-        truth = known_values.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
+        truth = checks.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
         if truth is None:
             raise Break("branch")
         return truth
@@ -164,23 +185,20 @@ class Tensors:
         if name in _QUERIES:
             return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
         if kwargs.get("requires_grad") is True:
-            return self.new_leaf(tracer.recorder.record(target, args, kwargs | {"requires_grad": False}, name))
-        try:
-            return tracer.recorder.record(target, args, kwargs, name)
-        except Break as refusal:
-            sizes = known_values.with_sizes_as_ints(tracer, args) if refusal.kind == "value" else None
-            if sizes is None:
-                raise
-        return tracer.recorder.record(target, sizes, kwargs, name)
+            return leaves.new_leaf(tracer, self.record(target, args, kwargs | {"requires_grad": False}, name))
+        return self.record(target, args, kwargs, name)
 
-    def new_leaf(self, data: Any, kind: type = torch.Tensor, requires_grad: bool = True) -> Any:
-        """A leaf of autograd cannot start inside a graph. One of constant data is made before it, as an input."""
-        value = known_values.constant_value(self._tracer, data) if type(data) is FakeTensor else None
-        if value is None or self._tracer.recorder.in_region:
-            raise Break("autograd", "making a Parameter or a tensor that requires grad")
-        outside = self._tracer.outside
-        make = partial(_make_leaf, value, kind, requires_grad)
-        return outside.load(outside.sources.apply(make, label="a new leaf"), natively(make))
+    def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+        """Add an op to the graph. If it needs the values of its arguments, there may still be a way."""
+        try:
+            return self._tracer.recorder.record(target, args, kwargs, name)
+        except Break as refusal:
+            if refusal.kind not in ("value", "size", "op-error"):
+                raise
+            result = value_ops.record(self._tracer, target, args, kwargs, name, refusal)
+            if result is Decline:
+                raise
+            return result
 
     def call_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(operator) is tracing_names.CustomOp:
@@ -214,6 +232,8 @@ def _same_geometry(fake: FakeTensor, other: Any) -> bool:
 
 
 def _call_function(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if tracer.numbers.any_changing and (result := changing_ops.rewrite(tracer, function, args, kwargs)) is not Decline:
+        return result
     try:
         return tracer.tensors.call(function.__name__, function, args, kwargs)
     except Break as refusal:
@@ -229,8 +249,12 @@ def _call_method(name: str, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any
         )
     if name in _AS_BUILTINS:
         return tracer.invoke(_AS_BUILTINS[name], args, kwargs)
-    if name in _READS_VALUES:
-        return natively(getattr(tracer.tensors.value_of(args[0], f"{name}()"), name))
+    if name == "item":
+        return tracer.tensors.read(torch.Tensor.item, args[0])
+    if name == "tolist":
+        return natively(tracer.tensors.value_of(args[0], "tolist()").tolist)
+    if name == "numpy" and not args[0].requires_grad:
+        return tracer.arrays.of_tensor(args[0], "numpy()")
     return tracer.tensors.call(name, name, args, kwargs)
 
 
@@ -269,18 +293,54 @@ def _has_torch_function(tracer: Tracer, *values: Any) -> bool:
 
 @model_each(torch.tensor, torch.as_tensor, torch.asarray)
 def _make_tensor(function: Any, tracer: Tracer, data: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(data) in (list, tuple) and any(type(item) is FakeTensor for item in tracer.items_of(data)):
-        if args or not all(type(item) is FakeTensor and not item.ndim for item in tracer.items_of(data)):
-            raise Break("value", "torch.tensor of a list of tensors")
-        data = tracer.call(torch.Tensor.detach, tracer.call(torch.stack, data))
+    if type(data) is not FakeTensor and not args and _is_computed(tracer, data):
+        data = _gather(tracer, data, kwargs.get("dtype"))
     elif type(data) is not FakeTensor:
         data = arrays.as_tensor_data(tracer, data, shares=function is not torch.tensor)
     elif function is torch.tensor:
         data = tracer.call(torch.Tensor.clone, tracer.call(torch.Tensor.detach, data))
     target = torch.as_tensor if type(data) is FakeTensor and function is torch.tensor else function
-    if target is not function and kwargs.get("requires_grad") is False:
-        kwargs = {key: value for key, value in kwargs.items() if key != "requires_grad"}
+    if target is not function and tracer.truth(kwargs.pop("requires_grad", False)):
+        return leaves.new_leaf(tracer, _call_function(target, tracer, data, *args, **kwargs))
     return _call_function(target, tracer, data, *args, **kwargs)
+
+
+def _is_computed(tracer: Tracer, data: Any) -> bool:
+    """Whether the data holds a tensor or a number that changes."""
+    if type(data) in (list, tuple, torch.Size):
+        return any(_is_computed(tracer, item) for item in tracer.items_of(data))
+    return type(data) is FakeTensor or (tracer.type_of(data) in (int, float) and tracer.numbers.is_free(data))
+
+
+def _gather(tracer: Tracer, data: Any, dtype: Any) -> FakeTensor:
+    """Nested lists of numbers and of tensors with one element each, as one tensor."""
+    dtype = dtype or _dtype_of(tracer, data)
+    if not _is_computed(tracer, data):
+        return tracer.call(torch.tensor, data, dtype=dtype, device="cpu")
+    if type(data) in (list, tuple, torch.Size):
+        return tracer.call(torch.stack, [_gather(tracer, item, dtype) for item in tracer.items_of(data)])
+    if type(data) is not FakeTensor:
+        return tracer.call(torch.full, (), data, dtype=dtype, device="cpu")
+    if not tracer.equal(tracer.numbers.simplify(data.numel()), 1):
+        raise Break("value", "torch.tensor of a list of tensors")
+    scalar = tracer.call(torch.Tensor.reshape, tracer.call(torch.Tensor.detach, data), ())
+    return tracer.call(torch.Tensor.to, scalar, "cpu", dtype)
+
+
+def _dtype_of(tracer: Tracer, data: Any) -> torch.dtype:
+    if type(data) in (list, tuple, torch.Size) and (items := tracer.items_of(data)):
+        return reduce(torch.promote_types, [_dtype_of(tracer, item) for item in items])
+    if tracer.type_of(data) in (int, float):
+        return torch.tensor(tracer.type_of(data)()).dtype
+    return (data if type(data) is FakeTensor else tracer.call(torch.tensor, data)).dtype
+
+
+@model(torch.Tensor.new_tensor)
+def _new_tensor(tracer: Tracer, like: Any, data: Any, **options: Any) -> Any:
+    if type(like) is not FakeTensor:
+        return Decline
+    given = {name: value for name, value in options.items() if value is not None}
+    return tracer.call(torch.tensor, data, **{"dtype": like.dtype, "device": like.device} | given)
 
 
 @model(torch.Tensor)
@@ -332,41 +392,6 @@ def _resize(method: Any, tracer: Tracer, fake: Any, *sizes: Any, **options: Any)
 
 def _one(sizes: tuple) -> Any:
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
-
-
-@model(torch.autograd.Variable)
-def _variable(tracer: Tracer, data: Any, requires_grad: bool = False, volatile: bool = False) -> Any:
-    if requires_grad:
-        return tracer.tensors.new_leaf(_unshared(tracer, data))
-    return tracer.call(torch.Tensor.detach, data)
-
-
-@model(torch.nn.Parameter)
-def _parameter(tracer: Tracer, data: Any = None, requires_grad: bool = True) -> Any:
-    return tracer.tensors.new_leaf(_unshared(tracer, data), torch.nn.Parameter, tracer.truth(requires_grad))
-
-
-def _unshared(tracer: Tracer, data: Any) -> Any:
-    """`data`, if it owns its memory and no variable holds it. In eager, a leaf shares the memory of its data."""
-    if type(data) is not FakeTensor or tracer.recorder.node_of(data).users:
-        return None
-    memory = tracing_fakes.storage_id(data)
-    is_newest = tracer.recorder.allocated[-1:] == [memory] and not tracer.recorder.node_of(data).all_input_nodes
-    variables = tracer.variables(tracer.frames[-1]).values()
-    return data if is_newest and all(value is not data for value in variables) else None
-
-
-def _make_leaf(value: torch.Tensor, kind: type, requires_grad: bool) -> torch.Tensor:
-    data = value.clone()
-    return data.requires_grad_(requires_grad) if kind is torch.Tensor else kind(data, requires_grad)
-
-
-@model(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)
-def _deepcopy(tracer: Tracer, fake: Any, memo: Any) -> Any:
-    is_plain = tracer.type_of(fake) is torch.Tensor and type(fake) is FakeTensor and not fake.requires_grad
-    if not is_plain or dicts.length(tracer, tracer.tensors.namespace(fake)):
-        raise Break("autograd", "deepcopy of a parameter")
-    return tracer.call(torch.Tensor.clone, fake)
 
 
 @model_each(

@@ -35,6 +35,7 @@ from compiler.tracer import (
 )
 from compiler.tracer.arrays import Arrays
 from compiler.tracer.breaks import Break, GiveUp, Stop
+from compiler.tracer.copies import Copies
 from compiler.tracer.inputs import Inputs
 from compiler.tracer.metadata import Metadata
 from compiler.tracer.modes import ModeState
@@ -51,6 +52,7 @@ _REGISTERED_ON_IMPORT = (autograd, builtin_models, fused_optimizers, op_standins
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame
 DEEPEST_STACK = 400
+ORIGINS = "__compiler_origins__"  # in the globals of generated code: the user's Location for each of its lines
 
 _COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -77,6 +79,8 @@ class Settings:
     profile: Profile
     dynamic: bool | None = None
     resumed: bool = False  # it starts after a break
+    fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
+    guards_values: bool = True  # of small buffers; an exported library has no guards
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
     call_site: Location | None = None  # the caller's line, for code that is all torch's, such as a bare Sequential
@@ -96,11 +100,13 @@ class Tracer(Machine):
         self.classes = attributes.Classes(self)
         self.modules = Modules(self)
         self.tensors = Tensors(self)
+        self.copies = Copies(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
         self.lookup = self.classes.lookup
         self.generators: list[TracedGenerator] = []
         self.adopted: dict[int, tuple[Generator, TracedGenerator]] = {}  # generators from an earlier segment
+        self.cached_results: dict[tuple, Any] = {}  # of functions under `lru_cache` that were traced in line
         self.pinned: Any = None  # the compiled function itself, which is the same at every call
         self.raised_at: Location | None = None
         self.forward_mode_depth = 0  # the calls of `torch.func.jvp` that are being traced
@@ -131,7 +137,7 @@ class Tracer(Machine):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.outside, self.recorder, self):
+        for part in (self.outside, self.recorder, self.copies, self):
             vars(part).clear()
 
     def touch(self) -> None:
@@ -337,6 +343,9 @@ class Tracer(Machine):
     def is_internal(self, frame: Frame) -> bool:
         return is_internal_file(frame.routine.code.co_filename)
 
+    def in_library(self) -> bool:
+        return is_library(self.frames[-1].routine.code.co_filename)
+
     def scope(self) -> str:
         return self.frames[-1].scope if self.frames else ""
 
@@ -349,8 +358,9 @@ class Tracer(Machine):
 
     @staticmethod
     def _place(frame: Frame) -> Location:
-        code = frame.routine.code
-        return Location(code.co_filename, frame.current.line, code.co_name)
+        code, line = frame.routine.code, frame.current.line
+        origins = frame.globals.get(ORIGINS)
+        return (origins and origins.get(line)) or Location(code.co_filename, line, code.co_name)
 
 
 def is_internal_file(file: str) -> bool:

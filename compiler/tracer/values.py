@@ -63,11 +63,12 @@ class Decline:
 
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+NUMPY_SCALARS = (numpy.float64, numpy.float32, numpy.int64, numpy.int32)  # these can be changing numbers
 # Immutable, with methods that have no effects and call no code of the user's. Guards compare them by value.
 VALUE_TYPES = SCALARS | {
     type(Ellipsis), type(NotImplemented), range, re.Pattern, re.Match, decimal.Decimal,
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo,
-    types.GenericAlias, types.UnionType, numpy.finfo, numpy.iinfo,
+    types.GenericAlias, types.UnionType, numpy.finfo, numpy.iinfo, tracing_names.AttentionBackend,
 }  # fmt: skip
 # Python classes that behave as value types, and are too intricate to be worth interpreting.
 VALUE_MODULES = frozenset({

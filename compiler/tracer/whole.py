@@ -37,6 +37,7 @@ class _Outliner(Rebuilder):
         if not numbers.is_symbolic(value):
             return super().expression(value)
         variable = numbers.variable(value)
+        variable = numbers.unboxed(variable)
         computed = _COMPUTED[type(variable.value)](variable.value)
         computed.source = variable.source
         return self._writer.constant(computed)

@@ -54,3 +54,15 @@ def test_options_reach_the_compiler_and_a_wrong_one_is_named(fresh_dynamo):
     assert [row["model"] for row in fresh_dynamo("kernels")] == ["wave"]
     with pytest.raises(Exception, match="unknown option 'freez'; did you mean 'freeze'"):
         torch.compile(lambda x: x.cos(), backend="explorer", options={"freez": True})(torch.ones(3))
+
+
+def test_rows_point_to_the_users_lines(fresh_dynamo):
+    def function(x):
+        y = x.sin()
+        y[0] = 2
+        return y.cos()
+
+    torch.compile(function, backend="explorer")(torch.ones(3))
+    places = [(row["file"], row["line"]) for row in fresh_dynamo("nodes") if row["stage"] == "captured"]
+    first = function.__code__.co_firstlineno
+    assert {(__file__, first + line) for line in (1, 2, 3)} <= set(places)

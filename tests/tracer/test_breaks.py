@@ -159,11 +159,11 @@ def test_break_in_a_property_moves_out_to_the_line_that_reads_it():
         @property
         def gain(self):
             self.reads += 1
-            return float(self.weight.sum())
+            return float(self.weights[0].sum())
 
     def make():
         lazy = Lazy()
-        lazy.reads, lazy.weight = 0, torch.ones(2)
+        lazy.reads, lazy.weights = 0, [torch.ones(2)]
         return torch.ones(2), lazy
 
     report = compare(lambda x, lazy: (x.sin() * lazy.gain).cos(), make)

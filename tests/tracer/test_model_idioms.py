@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Variable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiler
 from tests.programs import assert_one_graph, assert_same, compare
@@ -69,6 +70,7 @@ def math_and_numpy_scalars(x):
 def numpy_tables(x):
     table = np.zeros((2, 3), dtype="float32")
     table[:, ::2] = np.sin(np.arange(2))[:, None]
+    table += np.mgrid[:2, :3][0] * np.r_[1, 2, 3]
     rows = torch.tensor([np.cos(n) for n in range(3)])
     return x + torch.from_numpy(table) + torch.from_numpy(WEIGHTS) + torch.FloatTensor(table * WEIGHTS), rows, table * 2
 
@@ -254,3 +256,15 @@ def test_warning_that_a_filter_turns_into_an_error_is_raised_in_its_place():
         with warnings.catch_warnings():
             warnings.simplefilter(action, FutureWarning)
             assert_same(fast(torch.ones(2)), function(torch.ones(2)))
+
+
+def test_attention_uses_the_kernels_that_the_code_chose():
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH), torch.cuda.device_of(x):
+            inside = F.scaled_dot_product_attention(x, x, x), torch.backends.cuda.flash_sdp_enabled()
+        return *inside, F.scaled_dot_product_attention(x, x, x), torch.backends.cuda.flash_sdp_enabled()
+
+    x, fast = torch.randn(2, 5, 3, 8).transpose(1, 2), compiler.compile(function, fullgraph=True)
+    got, want = fast(x), function(x)
+    assert_same((got, got[0].stride(), got[2].stride()), (want, want[0].stride(), want[2].stride()))
+    assert_one_graph(compiler.report(fast))

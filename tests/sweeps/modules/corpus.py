@@ -63,7 +63,10 @@ def classes(folder):
         for file in sorted((folder / package).rglob("*.py")):
             module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
             for match in _CLASS.finditer(file.read_text(errors="replace")):
-                if "def forward(self" in (text := "".join(match[0].split()).replace("def", "def ")) and text not in seen:
+                if (
+                    "def forward(self" in (text := "".join(match[0].split()).replace("def", "def "))
+                    and text not in seen
+                ):
                     seen.add(text)
                     found.setdefault(package, []).append(f"{module}:{match[1]}")
     return found
@@ -148,9 +151,9 @@ def open_to_imports(folder):
 
     def refuse(event, args):
         if event.startswith("socket.") and event != "socket.gethostname":
-            raise PermissionError("the sweep uses no network")
+            raise RuntimeError("the sweep uses no network")  # after an OSError, libraries wait and try again
         if event in _PROCESSES and any(file.startswith(folder) for file in _files_on_stack()):
-            raise PermissionError("the sweep's modules start no processes")
+            raise RuntimeError("the sweep's modules start no processes")
 
     sys.addaudithook(refuse)
     sys.path.append(folder)

@@ -124,7 +124,11 @@ def judge(name, recipe, training, backend):
         if found and difference(observe(name, recipe, training)[0], want):
             return {"verdict": "eager fails", "detail": "two eager runs differ"}
         with contextlib.suppress(Exception):
-            if found and not draws and not difference(observe(name, recipe, training, True, backend=backend)[0], exact()):
+            if (
+                found
+                and not draws
+                and not difference(observe(name, recipe, training, True, backend=backend)[0], exact())
+            ):
                 verdict = "rounding"
     report = compiler.report(fast)
     stops = report.table("breaks") + report.table("uncompiled")

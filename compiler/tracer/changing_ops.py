@@ -1,0 +1,93 @@
+"""Ops that take a size or a number only as a constant, written again with ops that take it as an input.
+
+A rewrite is used only where the argument does change. It gives NotImplemented for the cases that it leaves to the op.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import functional
+
+from compiler.tracer.values import Decline
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    if not (isinstance(start, int | float) and isinstance(end, int | float) and dtype.is_floating_point and steps > 1):
+        return NotImplemented
+    share = torch.arange(steps, dtype=torch.float64, device=device) / (steps - 1)
+    return (start * (1 - share) + end * share).to(dtype)
+
+
+def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
+    rows, columns = torch.arange(n, device=device), torch.arange(n if m is None else m, device=device)
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
+def _global_pool(adaptive: Any, rank: int, input: Any, kernel_size: Any) -> Any:
+    sizes = tuple(kernel_size) if isinstance(kernel_size, tuple | list) else (kernel_size,) * rank
+    return adaptive(input, 1) if sizes == tuple(input.shape[-rank:]) else NotImplemented
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    if not (0 < p < 1 and input.dtype in (torch.float32, torch.float64)) or inplace:
+        return NotImplemented
+    return input * ((torch.rand_like(input) >= p).to(input.dtype) / (1 - p)) if training else input
+
+
+def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: Any = False) -> Any:
+    if inplace or not input.is_floating_point():
+        return NotImplemented
+    return torch.where(input > 0, input, input * negative_slope)
+
+
+def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **options: Any) -> Any:
+    if query.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(query.device.type):
+        return NotImplemented
+    return functional.scaled_dot_product_attention(query * scale, key, value, *args, scale=1.0, **options)
+
+
+_REWRITES: dict[Any, Any] = {
+    torch.linspace: _linspace,
+    torch.eye: _eye,
+    functional.dropout: _dropout,
+    functional.leaky_relu: _leaky_relu,
+    functional.avg_pool1d: functools.partial(_global_pool, functional.adaptive_avg_pool1d, 1),
+    functional.avg_pool2d: functools.partial(_global_pool, functional.adaptive_avg_pool2d, 2),
+    functional.avg_pool3d: functools.partial(_global_pool, functional.adaptive_avg_pool3d, 3),
+    functional.max_pool1d: functools.partial(_global_pool, functional.adaptive_max_pool1d, 1),
+    functional.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2),
+    functional.max_pool3d: functools.partial(_global_pool, functional.adaptive_max_pool3d, 3),
+}
+# Written in Python over ops that take any float, so it is enough to interpret them.
+_INTERPRETED = (functional.gumbel_softmax, functional.normalize)
+
+
+def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of the call, or Decline if the op itself is to be recorded."""
+    is_attention = function is functional.scaled_dot_product_attention
+    if not (function in _REWRITES or function in _INTERPRETED or is_attention):
+        return Decline
+    given = [kwargs.get("scale")] if is_attention else [*args, *kwargs.values()]
+    numbers = [item for arg in given for item in (tracer.items_of(arg) if isinstance(arg, tuple | list) else [arg])]
+    changing = [number for number in numbers if tracer.numbers.is_free(number)]
+    # A float is free as soon as it crosses a break, and most such floats never change.
+    if not any(tracer.type_of(number) is int or tracer.settings.profile.compilations for number in changing):
+        return Decline
+    if function in _INTERPRETED:
+        return tracer.interpret(function, args, kwargs)
+    replacement = _attention if is_attention else _REWRITES[function]
+    try:
+        inspect.signature(replacement).bind(*args, **kwargs)
+    except TypeError:
+        return Decline
+    result = tracer.call(replacement, *args, **kwargs)
+    return Decline if result is NotImplemented else result

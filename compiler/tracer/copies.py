@@ -1,0 +1,73 @@
+"""Copies that stand for aliases.
+
+Some results share memory in eager and cannot in a graph: a new leaf of autograd, or a row that a tensor picks. The
+graph makes a copy. That is exact unless the program goes on to notice, which is known only when the trace ends; if it
+does, the trace is made again, with a break in place of the copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from compiler.bridge.tracing_fakes import FakeTensor, storage_id
+from compiler.tracer.breaks import Break, Retraction
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+
+@dataclass
+class _Copy:
+    original: int  # this and `copy` are storages
+    copy: int
+    is_visible: bool  # the original is memory that the program had before the trace
+    last_node: fx.Node
+    writes_before: int
+    retraction: Retraction
+
+
+class Copies:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._copies: list[_Copy] = []
+        self._own: set[int] = set()  # inputs that are made for the call, so that nobody else has them
+
+    def add(self, original: int, copy: FakeTensor, otherwise: Break) -> None:
+        """Call this once `copy` has the contents of the storage `original`."""
+        tracer, recorder = self._tracer, self._tracer.recorder
+        tracer.locate(otherwise)
+        retraction = Retraction(tracer.step_to_stop_at() or tracer.steps, otherwise)
+        is_visible = original not in self._own and any(item.memory == original for item in recorder.inputs)
+        last = next(iter(reversed(recorder.graph.nodes)))
+        self._own.add(storage_id(copy))
+        self._copies.append(_Copy(original, storage_id(copy), is_visible, last, len(recorder.written), retraction))
+
+    def check(self, kept: Iterable[FakeTensor]) -> None:
+        """Raise the Retraction of the first copy that can be told from an alias. `kept` outlive the graph."""
+        if not self._copies:
+            return
+        recorder, escaping = self._tracer.recorder, set(map(storage_id, kept))
+        last_read = {
+            storage_id(source.meta["val"]): node
+            for node in recorder.graph.nodes
+            for source in node.all_input_nodes
+            if type(source.meta["val"]) is FakeTensor
+        }
+        last_write = {storage: position for position, storage in enumerate(recorder.written)}
+        # Where a copy is copied again, more than two storages stand for one memory.
+        families: dict[int, list[_Copy]] = {}
+        roots: dict[int, int] = {}
+        for item in self._copies:
+            roots[item.copy] = roots.get(item.original, item.original)
+            families.setdefault(roots[item.copy], []).append(item)
+        for first, *others in families.values():
+            members = {item.copy: item for item in (first, *others)} | {first.original: first}
+            visible = (escaping & members.keys()) | ({first.original} if first.is_visible else set())
+            written = {key for key, item in members.items() if last_write.get(key, -1) >= item.writes_before}
+            read = {key for key, item in members.items() if key in last_read and last_read[key] > item.last_node}
+            if len(visible) > 1 or (written and len(written | read | visible) > 1):
+                raise first.retraction

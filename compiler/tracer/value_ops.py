@@ -1,0 +1,182 @@
+"""Ops that fail on fakes because they read an argument's values, and the ways to record them all the same."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler.bridge.tracing_fakes import FakeTensor, storage_id
+from compiler.tracer import checks
+from compiler.tracer.breaks import Break
+from compiler.tracer.known_values import constant_value
+from compiler.tracer.plain import NotPlain, plain
+from compiler.tracer.values import Decline
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+_INDICES = (torch.int32, torch.int64)
+# They write nothing, draw nothing, and give new tensors or a bool.
+_FOLDED = frozenset({
+    "nonzero", "argwhere", "where", "unique", "unique_consecutive", "bincount", "one_hot", "masked_select",
+    "repeat_interleave", "equal", "allclose", "is_nonzero",
+})  # fmt: skip
+
+
+def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, refusal: Break) -> Any:
+    """The op's result, or Decline."""
+    if name in _FOLDED and (result := _fold(tracer, target, args, kwargs)) is not Decline:
+        return result
+    if name in ("equal", "allclose"):
+        return _as_check(tracer, name, args, kwargs)
+    if name == "masked_select" and len(args) == 2 and all(type(arg) is FakeTensor for arg in args):
+        if args[1].dtype is not torch.bool or constant_value(tracer, args[1]) is None:
+            return Decline
+        shape = tracer.call(torch.broadcast_shapes, args[0].shape, args[1].shape)
+        return tracer.call(operator.getitem, *[tracer.call(torch.Tensor.expand, arg, shape) for arg in args])
+    if name == "repeat_interleave" and len(args) > 1 and (size := _repeated_size(tracer, args[1])) is not None:
+        return tracer.recorder.record(target, args, kwargs | {"output_size": size}, name)
+    constants = _Constants(tracer)
+    if name in ("getitem", "setitem"):
+        index = args[1] if type(args[1]) is tuple else (args[1],)
+        if not _masks_fit(tracer, args[0], index):
+            return Decline
+        settled = [args[0], constants.in_index(index), *args[2:]]
+        if name == "getitem" and (picked := _pick(tracer, args[0], settled[1], refusal)) is not Decline:
+            return picked
+    elif name == "tensor_split" and len(args) > 1:
+        settled = [args[0], constants.as_list(args[1]), *args[2:]]
+    elif refusal.kind == "value":
+        receivers = int(type(target) is str)
+        settled = [*args[:receivers], *map(constants.as_numbers, args[receivers:])]
+        kwargs = {key: constants.as_numbers(value) for key, value in kwargs.items()}
+    return tracer.recorder.record(target, settled, kwargs, name) if constants.found else Decline
+
+
+class _Constants:
+    """Puts plain values in place of the tensors whose values are known."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.found = False
+
+    def _value(self, value: Any) -> torch.Tensor | None:
+        is_tracked = type(value) is not FakeTensor or (value.requires_grad and self._tracer.recorder.modes.grad)
+        known = None if is_tracked else constant_value(self._tracer, value)
+        self.found |= known is not None
+        return known
+
+    def as_list(self, value: Any) -> Any:
+        return value if (known := self._value(value)) is None else known.tolist()
+
+    def as_numbers(self, value: Any, is_size: bool = False) -> Any:
+        """As in `x.view(torch.tensor(6))`. In a size or a slice, any tensor of one element is a number."""
+        if type(value) is tuple or type(value) is list:
+            return type(value)(self.as_numbers(item, is_size=True) for item in self._tracer.items_of(value))
+        if type(value) is slice:
+            return slice(*self.as_numbers((value.start, value.stop, value.step)))
+        if type(value) is not FakeTensor:
+            return value
+        is_number = not value.ndim or (is_size and value.dtype in _INDICES and value.shape == (1,))
+        return known.item() if is_number and (known := self._value(value)) is not None else value
+
+    def in_index(self, index: tuple) -> tuple:
+        """A mask becomes the positions where it is set."""
+        items: list[Any] = []
+        for item in index:
+            if _is_mask(item) and (mask := self._value(item)) is not None:
+                items += [_as_fake(self._tracer, column.contiguous()) for column in mask.nonzero().unbind(1)]
+            elif type(item) is slice or (type(item) is FakeTensor and item.dtype in _INDICES):
+                items.append(self.as_numbers(item))
+            else:
+                items.append(item)
+        return tuple(items)
+
+
+def _is_mask(item: Any) -> bool:
+    return type(item) is FakeTensor and item.dtype is torch.bool and item.ndim > 0
+
+
+def _masks_fit(tracer: Tracer, source: FakeTensor, index: tuple) -> bool:
+    """Eager refuses a mask of the wrong shape, where positions would pass."""
+    widths = [item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis) for item in index]
+    dim = 0
+    for item, width in zip(index, widths):
+        if _is_mask(item) and not tracer.equal(item.shape, source.shape[dim : dim + width]):
+            return False
+        dim += source.ndim - sum(widths) if item is Ellipsis else width
+    return True
+
+
+def _as_fake(tracer: Tracer, constant: torch.Tensor) -> FakeTensor:
+    return tracer.outside.load(tracer.outside.sources.constant(constant, "constant"), constant)
+
+
+def _fold(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the op now, if all its arguments are known."""
+
+    def real(value: Any) -> Any:
+        if type(value) is not FakeTensor:
+            return plain(tracer, value)
+        if value.requires_grad or (known := constant_value(tracer, value)) is None:
+            raise NotPlain(value)
+        return known
+
+    def traced(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(traced, value))
+        return tracer.call(torch.Tensor.clone, _as_fake(tracer, value)) if isinstance(value, torch.Tensor) else value
+
+    function = getattr(torch.Tensor, target) if type(target) is str else target
+    try:
+        if "out" in kwargs:
+            return Decline
+        result = function(*map(real, args), **{key: real(value) for key, value in kwargs.items()})
+    except (NotPlain, RuntimeError, TypeError, IndexError, ValueError):
+        return Decline
+    return traced(result)
+
+
+def _as_check(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`assert torch.equal(a, b)` goes on with a tensor, which the branch then checks in the graph."""
+    are_tensors = len(args) > 1 and type(args[0]) is type(args[1]) is FakeTensor
+    if not are_tensors or args[0].dtype is not args[1].dtype or not checks.is_checked_call(tracer, name, args[0]):
+        return Decline
+    if name == "equal" and not tracer.equal(args[0].shape, args[1].shape):
+        return False
+    return tracer.call(torch.all, tracer.call(torch.eq if name == "equal" else torch.isclose, *args, **kwargs))
+
+
+def _repeated_size(tracer: Tracer, repeats: Any) -> int | None:
+    known = constant_value(tracer, repeats) if type(repeats) is FakeTensor else None
+    return int(known.sum()) if known is not None and known.numel() > 1 else None
+
+
+def _pick(tracer: Tracer, source: FakeTensor, index: tuple, refusal: Break) -> Any:
+    """`x[:, i]` for a scalar tensor `i`. Eager reads `i` and gives a view; the graph gathers a copy."""
+    scalars = [at for at, item in enumerate(index) if type(item) is FakeTensor]
+    is_basic = all(
+        item is None or item is Ellipsis or type(item) in (FakeTensor, slice) or tracer.type_of(item) is int
+        for item in index
+    )
+    if not (scalars and is_basic) or any(index[at].ndim or index[at].dtype not in _INDICES for at in scalars):
+        return Decline
+    if tracer.recorder.in_region or not tracer.call(torch.Tensor.is_contiguous, source):
+        return Decline
+    picked = tracer.call(
+        operator.getitem, source, tuple(slice(None) if at in scalars else item for at, item in enumerate(index))
+    )
+    for at in reversed(scalars):
+        # The dimension of `picked` that the scalar indexes, counted from the side that has no ellipsis.
+        if any(item is Ellipsis for item in index[:at]):
+            dim = picked.ndim - 1 - sum(item is None or type(item) is slice for item in index[at + 1 :])
+        else:
+            dim = sum(item is None or type(item) in (slice, FakeTensor) for item in index[:at])
+        row = tracer.call(torch.Tensor.reshape, index[at], 1)
+        picked = tracer.call(operator.getitem, picked, (*[slice(None)] * dim, row))
+        picked = tracer.call(torch.Tensor.squeeze, picked, dim)
+    tracer.copies.add(storage_id(source), picked, refusal)
+    return picked
