@@ -109,10 +109,13 @@ ranks-check: $(READY)  ## Train the GPT-2 workload on two ranks under DDP and FS
 training: $(READY)  ## Train a dozen small architectures beside eager, in float64; ARGS names some of them
 	$(BIN)/python -m tests.graph.loss_curves $(ARGS)
 
-.PHONY: zoo programs test-matrix
+.PHONY: zoo modules programs test-matrix
 
 zoo: $(READY)  ## Compare 48 architectures with eager, and count their graphs; ARGS names some of them
 	$(BIN)/python -m tests.sweeps.zoo $(ARGS)
+
+modules: $(READY)  ## Compare small modules from 26 public packages with eager, and count their graphs; takes an hour
+	$(BIN)/python -m tests.sweeps.modules $(ARGS)
 
 programs: $(READY)  ## Run 1,000 generated Python programs, with random breaks, against CPython
 	PROGRAMS=1000 $(BIN)/python -m pytest -n 2 tests/tracer/test_generated_programs.py

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 import torch
@@ -32,20 +32,32 @@ def _root(array: numpy.ndarray) -> numpy.ndarray:
     return array
 
 
+class _Shared(NamedTuple):
+    """A tensor on an array's memory."""
+
+    root: numpy.ndarray
+    storage: int
+    writes_before: int  # by the graph
+    contents: bytes | None  # of an array that the trace has made
+
+
 class Arrays:
     """Keeps track of who shares an array's memory, since the trace works on copies."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._borrowed: dict[int, numpy.ndarray] = {}  # memory that something outside the trace's arrays also has
-        self._tensors: dict[int, tuple[int, int]] = {}  # the storage of the fake that shares it, and since which write
+        self._shared: list[_Shared] = []
 
     def readable(self, array: numpy.ndarray) -> numpy.ndarray:
         """An array that native code may read. One from outside is guarded by its contents, and cannot be written."""
-        outside = self._tracer.outside
-        storage, writes_before = self._tensors.get(id(_root(array)), (None, 0))
-        if storage is not None and storage in self._tracer.recorder.written[writes_before:]:
-            raise Break("value", "reading an array that was written through a tensor")
+        outside, recorder = self._tracer.outside, self._tracer.recorder
+        sharers = [item for item in self._shared if item.root is _root(array)]
+        is_stale = any(item.storage in recorder.written[item.writes_before :] for item in sharers)
+        if id(array) in outside.known:  # any argument could have been made by `from_numpy`
+            is_stale |= any(item.source.passed and item.memory in recorder.writers for item in recorder.inputs)
+        if is_stale:
+            raise Break("value", "reading an array that may have been written through a tensor")
         known = outside.known.get(id(array))
         if known is None:
             return array
@@ -60,9 +72,18 @@ class Arrays:
 
     def share(self, array: numpy.ndarray, fake: FakeTensor) -> None:
         root = self._borrowed[id(_root(array))] = _root(array)
-        self._tensors[id(root)] = tracing_fakes.storage_id(fake), len(self._tracer.recorder.written)
-        if id(array) not in self._tracer.outside.known:
+        is_own = id(array) not in self._tracer.outside.known
+        if is_own:
             array.flags.writeable = root.flags.writeable = False  # a later write must break
+            if first := next((item for item in self._shared if item.root is root), None):
+                self._tracer.copies.add(first.storage, fake, Break("storage", "a second tensor on one array"))
+        writes = len(self._tracer.recorder.written)
+        self._shared.append(_Shared(root, tracing_fakes.storage_id(fake), writes, root.tobytes() if is_own else None))
+
+    def check_unchanged(self) -> None:
+        """A view that was taken before its array was shared can still be written."""
+        if any(item.contents is not None and item.contents != item.root.tobytes() for item in self._shared):
+            raise GiveUp("object", "a write to an array that shares memory with a tensor")
 
     def of_tensor(self, fake: FakeTensor, reader: str) -> numpy.ndarray:
         """`fake.numpy()`, for a tensor whose value is known."""
@@ -163,4 +184,4 @@ def as_tensor_data(tracer: Tracer, data: Any, shares: bool) -> Any:
 def _holds_numpy(tracer: Tracer, data: Any) -> bool:
     if type(data) is list or type(data) is tuple:
         return any(_holds_numpy(tracer, item) for item in tracer.items_of(data))
-    return issubclass(type(data), numpy.ndarray | numpy.generic)
+    return issubclass(tracer.type_of(data), numpy.ndarray | numpy.generic)

@@ -140,6 +140,7 @@ class Capture:
         for generator, state in tracer.adopted.values():
             rebuilder.commit_generator(rebuilder.expression(generator), state)
         rebuilder.check_dropped_generators()
+        tracer.arrays.check_unchanged()
         tracer.copies.check([*rebuilder.outputs, *rebuilder.kept_inputs])
         self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
         if recorder.operations:

@@ -89,8 +89,13 @@ class Modules:
             return tracer.scope()
         if id(module) not in paths:
             prefix = known.source.label.removeprefix("self").lstrip(".")
-            for name, member in torch.nn.Module.named_modules(module, prefix=prefix):
-                paths.setdefault(id(member), name)
+            pending = [(prefix, module)]  # `named_modules` would hash them, and a dataclass cannot be hashed
+            while pending:
+                path, member = pending.pop()
+                if member is not None and id(member) not in paths:
+                    paths[id(member)] = path
+                    children = vars(member).get("_modules", {}).items()
+                    pending += [(f"{path}.{name}" if path else name, child) for name, child in reversed(children)]
         return paths[id(module)]
 
 

@@ -20,7 +20,7 @@ from compiler.tracer import arrays, attributes, changing_ops, checks, known_valu
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
-from compiler.tracer.values import C_FIELDS, C_METHODS, Decline, Opaque
+from compiler.tracer.values import C_FIELDS, C_METHODS, NUMPY_SCALARS, Decline, Opaque
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -212,7 +212,7 @@ class Tensors:
     def legacy_constructor(self, dtype: torch.dtype, device: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`torch.FloatTensor(2, 3)` takes sizes, and `torch.FloatTensor([2, 3])` takes data."""
         tracer, options = self._tracer, {"dtype": dtype, "device": device, **kwargs}
-        if all(tracer.type_of(arg) is int for arg in args):
+        if all(tracer.type_of(arg) in (int, numpy.int64) for arg in args):
             return tracer.call(torch.empty, tuple(args) or (0,), **options)
         if len(args) == 1 and type(args[0]) is torch.Size:
             return tracer.call(torch.empty, args[0], **options)
@@ -309,7 +309,7 @@ def _is_computed(tracer: Tracer, data: Any) -> bool:
     """Whether the data holds a tensor or a number that changes."""
     if type(data) in (list, tuple, torch.Size):
         return any(_is_computed(tracer, item) for item in tracer.items_of(data))
-    return type(data) is FakeTensor or (tracer.type_of(data) in (int, float) and tracer.numbers.is_free(data))
+    return type(data) is FakeTensor or (tracer.type_of(data) is not str and tracer.numbers.is_free(data))
 
 
 def _gather(tracer: Tracer, data: Any, dtype: Any) -> FakeTensor:
@@ -330,7 +330,7 @@ def _gather(tracer: Tracer, data: Any, dtype: Any) -> FakeTensor:
 def _dtype_of(tracer: Tracer, data: Any) -> torch.dtype:
     if type(data) in (list, tuple, torch.Size) and (items := tracer.items_of(data)):
         return reduce(torch.promote_types, [_dtype_of(tracer, item) for item in items])
-    if tracer.type_of(data) in (int, float):
+    if tracer.type_of(data) in (int, float, *NUMPY_SCALARS):
         return torch.tensor(tracer.type_of(data)()).dtype
     return (data if type(data) is FakeTensor else tracer.call(torch.tensor, data)).dtype
 

@@ -210,3 +210,29 @@ def test_global_counter_under_is_compiling(mode):
         fast(torch.ones(2))
         assert expected == COUNTER
     assert_compiled(compiler.report(fast))
+
+
+def written_through_an_earlier_view(x):
+    array = numpy.zeros(3)
+    view, tensor = array[:2], torch.from_numpy(array)
+    view += 1
+    return x + tensor
+
+
+def two_tensors_on_one_array(x):
+    first = torch.zeros(3)
+    torch.from_numpy(first.numpy()).add_(1)
+    return x + first
+
+
+@pytest.mark.parametrize("function", [written_through_an_earlier_view, two_tensors_on_one_array])
+def test_arrays_and_tensors_share_memory(function):
+    compare(function)
+
+
+def test_array_is_read_after_the_write_to_its_tensor():
+    def make():
+        array = numpy.ones(3)
+        return array, torch.from_numpy(array)
+
+    assert_compiled(compare(lambda array, tensor: tensor.add_(1) * float(array.sum()), make))

@@ -1,6 +1,7 @@
 """One module against eager: results, gradients, arguments and attributes after each of two calls."""
 
 import contextlib
+import math
 import warnings
 
 import torch
@@ -10,6 +11,7 @@ import compiler
 from tests.agreement import assert_agrees
 from tests.sweeps.modules import recipes
 
+ROUNDING_SHRINKS_BY = 1e-6  # from float32 to float64, whose steps are 2e-9 times as large; a mistake does not shrink
 _DEEPEST = 12
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
 
@@ -99,8 +101,20 @@ def difference(got, want, exact=None, values=True):
     return None
 
 
+def largest_error(got, want):
+    """Over all floats. It is infinite if anything else differs."""
+    floats = [path for path, fact in want.items() if isinstance(fact, torch.Tensor) and fact.is_floating_point()]
+    if difference(got | {path: want[path] for path in floats}, want):
+        return math.inf
+    errors = [
+        (got[path] - want[path])[~(got[path].isnan() & want[path].isnan()) & (got[path] != want[path])]
+        for path in floats
+    ]
+    return max((float(error.abs().nan_to_num(math.inf).max()) for error in errors if error.numel()), default=0.0)
+
+
 def judge(name, recipe, training, backend):
-    """A verdict, with the breaks. "rounding" is a difference in float32 that a float64 run of both does not show."""
+    """A verdict, with the breaks. "rounding" is a difference in float32 that all but goes in float64."""
     try:
         want, draws, _ = observe(name, recipe, training)
     except Exception as error:
@@ -124,12 +138,11 @@ def judge(name, recipe, training, backend):
         if found and difference(observe(name, recipe, training)[0], want):
             return {"verdict": "eager fails", "detail": "two eager runs differ"}
         with contextlib.suppress(Exception):
-            if (
-                found
-                and not draws
-                and not difference(observe(name, recipe, training, True, backend=backend)[0], exact())
-            ):
-                verdict = "rounding"
+            if found and not draws:
+                wide_error = largest_error(observe(name, recipe, training, True, backend=backend)[0], exact())
+                verdict = (
+                    "rounding" if wide_error < ROUNDING_SHRINKS_BY * largest_error(got, want) < math.inf else verdict
+                )
     report = compiler.report(fast)
     stops = report.table("breaks") + report.table("uncompiled")
     return {
