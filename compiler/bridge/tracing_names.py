@@ -119,6 +119,8 @@ PURE = (
     torch._C._nn._parse_to,
     torch.nn._reduction.get_enum,
 )
+DETECT_CAUSAL_MASK = torch.nn.modules.transformer._detect_is_causal_mask
+FunctionBase = torch._C._FunctionBase
 ASSERT = torch._assert
 CHECK_WITH = torch._check_with
 CHECK_ALL, CHECK_ALL_WITH = torch._check_tensor_all, torch._check_tensor_all_with

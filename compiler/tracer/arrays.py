@@ -113,6 +113,8 @@ def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
         raise Break("call", f"numpy.{name}")
     if function is numpy.prod and len(args) == 1 and not kwargs and _has_symbolic_size(tracer, args[0]):
         return tracer.call(torch.Size.numel, torch.Size(tracer.items_of(args[0])))
+    if function in (numpy.shape, numpy.ndim) and len(args) == 1 and type(args[0]) is FakeTensor:
+        return tracer.call(getattr, args[0], name)
     is_arithmetic = type(function) is numpy.ufunc or name in _OF_SCALARS
     if is_arithmetic and not kwargs and all(map(tracer.numbers.can_compute, args)):
         return call_pure(function, tracer, *args)

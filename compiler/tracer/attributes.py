@@ -18,7 +18,7 @@ from compiler.bytecode.concrete import Generator
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
-from compiler.tracer import dicts
+from compiler.tracer import dicts, standins
 from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import describe, natively
 from compiler.tracer.registry import methods, model
@@ -276,6 +276,8 @@ def find(tracer: Tracer, owner: Any, name: str, required: bool = False) -> Any:
     fallback = tracer.lookup(kind, "__getattr__")
     if required and fallback is NULL and not issubclass(kind, ModuleType):
         return _first_try(tracer, owner, name)
+    if required and type(fallback) is FunctionType and (getter := _property_getter(tracer, kind, name)):
+        return tracer.interpret(standins.read_property, (getter, fallback, owner, name), {})
     found = _unless_missing(tracer, _first_try, owner, name)
     if found is not NULL:
         return found
@@ -290,6 +292,12 @@ def find(tracer: Tracer, owner: Any, name: str, required: bool = False) -> Any:
     if required:
         return tracer.invoke(fallback, (owner, name), {})
     return _unless_missing(tracer, lambda _, *args: tracer.invoke(fallback, args, {}), owner, name)
+
+
+def _property_getter(tracer: Tracer, kind: type, name: str) -> Any:
+    if _overrides(tracer, kind, "__getattribute__") or type(found := tracer.lookup(kind, name)) is not property:
+        return None
+    return read_field(tracer, property.fget, found)
 
 
 def _first_try(tracer: Tracer, owner: Any, name: str) -> Any:

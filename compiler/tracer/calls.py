@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 # Classes written in C whose `__new__` and `__init__` only store what they are given, and that can be rebuilt.
 _HOLDERS = (
     object, list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict,
-    types.SimpleNamespace, functools.partial, property, staticmethod, classmethod,
+    types.SimpleNamespace, functools.partial, property, staticmethod, classmethod, tracing_names.FunctionBase,
 )  # fmt: skip
 _PURE_MODULES = frozenset({"math", "cmath", "unicodedata", "_struct"})
 _COMBINATORS = (

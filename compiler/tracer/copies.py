@@ -46,6 +46,9 @@ class Copies:
         self._own.add(storage_id(copy))
         self._copies.append(_Copy(original, storage_id(copy), is_visible, last, len(recorder.written), retraction))
 
+    def is_own(self, fake: FakeTensor) -> bool:
+        return storage_id(fake) in self._own
+
     def check(self, kept: Iterable[FakeTensor]) -> None:
         """Raise the Retraction of the first copy that can be told from an alias. `kept` outlive the graph."""
         if not self._copies:

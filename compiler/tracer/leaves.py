@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import fx
 
 from compiler.bridge.tracing_fakes import FakeTensor, is_view, storage_id
 from compiler.tracer import dicts, known_values
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
 
-def new_leaf(tracer: Tracer, data: Any, kind: type = torch.Tensor, requires_grad: bool = True) -> Any:
+def new_leaf(
+    tracer: Tracer, data: Any, kind: type = torch.Tensor, requires_grad: bool = True, refusal: Break | None = None
+) -> Any:
     """A leaf cannot start inside a graph. It is made before the graph, as an input, and the graph fills it."""
-    refusal = Break("autograd", "making a Parameter or a tensor that requires grad")
+    refusal = refusal or Break("autograd", "making a Parameter or a tensor that requires grad")
     if type(data) is not FakeTensor or tracer.recorder.in_region or tracer.modes.inference():
         raise refusal
     value = known_values.constant_value(tracer, data, from_buffers=False)
@@ -47,6 +50,36 @@ def _fill(target: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return target
 
 
+def remake(tracer: Tracer, fake: FakeTensor, data: FakeTensor, requires_grad: bool, refusal: Break) -> None:
+    """Set the data or `requires_grad` of a tensor that the trace has made and autograd has not used: a new leaf."""
+    outside, recorder = tracer.outside, tracer.recorder
+    known, node = outside.known.get(id(fake)), recorder.node_of(fake)
+    is_ours = known is None or (tracer.copies.is_own(fake) and not known.touched)
+    if not (is_ours and fake.is_leaf) or _is_in_history(node) or dicts.length(tracer, tracer.tensors.namespace(fake)):
+        raise refusal
+    if requires_grad and not data.is_floating_point():
+        raise refusal
+    leaf = new_leaf(tracer, data, tracer.type_of(fake), requires_grad, refusal)
+    _give_way(tracer, fake, leaf)
+    fake.requires_grad_(requires_grad)
+    outside.known[id(fake)] = outside.known[id(leaf)]
+    recorder.bind_input(fake, leaf)
+
+
+def _is_in_history(node: fx.Node) -> bool:
+    return any(getattr(user.meta["val"], "requires_grad", True) for user in node.users)
+
+
+def _give_way(tracer: Tracer, fake: FakeTensor, successor: FakeTensor) -> None:
+    """From now on the program's `fake` has the memory and the node of `successor`."""
+    before = fake.detach()
+    for node in tracer.recorder.graph.nodes:
+        if node.meta.get("val") is fake:
+            node.meta["val"] = before
+    fake.data = successor.data
+    tracer.recorder.bind(fake, tracer.recorder.node_of(successor))
+
+
 def give_data(tracer: Tracer, fake: FakeTensor, data: FakeTensor) -> bool:
     """`y.data = data`, for a result `y` that no op has kept. It goes on as a copy with its history and new values."""
     recorder = tracer.recorder
@@ -58,15 +91,12 @@ def give_data(tracer: Tracer, fake: FakeTensor, data: FakeTensor) -> bool:
         data.dtype,
         data.device,
     )
-    node = recorder.node_of(fake)
-    is_kept = any(getattr(user.meta["val"], "requires_grad", True) for user in node.users)
+    is_kept = _is_in_history(recorder.node_of(fake))
     if not (is_alike and fake.requires_grad and recorder.modes.grad) or is_kept or is_view(fake):
         return False
     copy = tracer.call(_fill, tracer.call(torch.Tensor.clone, fake), data)
     tracer.copies.add(storage_id(data), copy, Break("storage", "setting Tensor.data"))
-    node.meta["val"] = fake.detach()  # the memory that it had
-    fake.data = copy.data
-    recorder.bind(fake, recorder.node_of(copy))
+    _give_way(tracer, fake, copy)
     return True
 
 

@@ -45,6 +45,7 @@ _METHODS = {
     **{getattr(operator, f"__{name}__"): (f"__{name}__", f"__{mirror}__") for name, mirror in _MIRRORED.items()},
     divmod: ("__divmod__", "__rdivmod__"),
 }
+_SYMBOLS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.matmul: "@"}
 _OUT_OF_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _ARITHMETIC}
 _UNARY = {
     operator.neg: "__neg__", operator.pos: "__pos__", operator.invert: "__invert__", operator.abs: "__abs__",
@@ -101,12 +102,33 @@ def _by_protocol(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
     if right_kind is not left_kind or is_comparison:
         overrides = right_kind is not left_kind and issubclass(right_kind, left_kind)
         attempts.insert(0 if overrides else 1, (right, mirrored, left))
+    if type(left) is FakeTensor and tracer.lookup(right_kind, "__torch_function__") is not NULL:
+        raise Break("tensor-kind", f"a {right_kind.__name__}")
+    if function in _SYMBOLS and (calls := _python_methods(tracer, attempts)):
+        refusal = (
+            f"unsupported operand type(s) for {_SYMBOLS[function]}: '{left_kind.__name__}' and '{right_kind.__name__}'"
+        )
+        return tracer.interpret(standins.first_implemented, (calls, refusal), {})
     for owner, method, other in attempts:
         if (result := _attempt(tracer, owner, method, other)) is not NotImplemented:
             return result
     if function is operator.eq or function is operator.ne:
         return tracer.outside.same(left, right) == (function is operator.eq)
     raise Break("op-error", f"{function.__name__} does not take a {left_kind.__name__} and a {right_kind.__name__}")
+
+
+def _python_methods(tracer: Tracer, attempts: list[tuple[Any, str, Any]]) -> tuple:
+    """The calls to try, if all are of Python functions. They can then be frames of their own, and hold a break."""
+    calls = []
+    for owner, name, other in attempts:
+        method = tracer.lookup(tracer.type_of(owner), name)
+        is_number = tracer.type_of(owner) in (int, float) and not issubclass(tracer.type_of(other), int | float)
+        if type(owner) is FakeTensor or is_number or method is NULL:
+            continue
+        if type(method) is not FunctionType or _is_simple(owner):
+            return ()
+        calls.append((method, owner, other))
+    return tuple(calls)
 
 
 def _attempt(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:

@@ -247,12 +247,13 @@ class Outside:
     def guard_distinctness(self) -> None:
         """A write to one object must not, at a later call, be a write to another that the trace also used."""
         by_type: defaultdict[type, list[Known]] = defaultdict(list)
-        for known in self.known.values():
+        everything = dict.fromkeys(self.known.values())  # a tensor that was made a leaf shares the leaf's note
+        for known in everything:
             if known.touched:
                 by_type[type(known.real)].append(known)
         groups = [list(self._compared.values())]
         if self.every_tensor_matters:
-            groups.append([known for known in self.known.values() if self._tracer.is_tensor(known.value)])
+            groups.append([known for known in everything if self._tracer.is_tensor(known.value)])
         for peers in by_type.values():
             written = [known for known in peers if known.written]
             keys = {key for known in written for key in known.writes}

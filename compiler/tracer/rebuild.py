@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bridge.tracing_names import FunctionBase
 from compiler.bytecode.concrete import Generator, cell_value, has_cleanup
 from compiler.bytecode.flow import is_live
 from compiler.bytecode.frames import Frame
@@ -49,6 +50,7 @@ _FILLED = (
     collections.OrderedDict,
     collections.defaultdict,
     types.SimpleNamespace,
+    FunctionBase,
 )
 
 

@@ -118,6 +118,10 @@ class Recorder:
     def bind(self, fake: FakeTensor, node: fx.Node) -> None:
         self._nodes[id(fake)] = fake, node
 
+    def bind_input(self, fake: FakeTensor, other: FakeTensor) -> None:
+        """`fake` is now a second name for the input `other`."""
+        self._input_of[id(fake)] = self._input_of[id(other)]
+
     def query(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Ask a fake about its metadata. That makes no node."""
         call = _Call(takes_floats=False, fixed=True)

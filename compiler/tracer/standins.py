@@ -51,6 +51,23 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def first_implemented(calls: tuple, refusal: str) -> Any:
+    """A binary operator."""
+    for method, owner, other in calls:
+        if (result := method(owner, other)) is not NotImplemented:
+            return result
+    raise TypeError(refusal)
+
+
+def read_property(getter: Any, fallback: Any, owner: Any, name: str) -> Any:
+    """A property of an object that has `__getattr__`, as every module has."""
+    try:
+        return getter(owner)
+    except AttributeError:
+        pass
+    return fallback(owner, name)
+
+
 def get_items(keys: tuple, container: Any) -> Any:
     return container[keys[0]] if len(keys) == 1 else tuple([container[key] for key in keys])
 

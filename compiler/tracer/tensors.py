@@ -130,6 +130,10 @@ class Tensors:
                 tracer.outside.effect(setattr, fake, name, data)
         elif name == "requires_grad" and value is fake.requires_grad and fake.is_leaf:
             self._autograd_attribute(fake, "is_leaf")
+        elif name == "requires_grad" and type(value) is bool:
+            leaves.remake(tracer, fake, fake, value, Break("autograd", "setting Tensor.requires_grad"))
+        elif name == "data" and type(value) is FakeTensor and (value.dtype, value.device) == (fake.dtype, fake.device):
+            leaves.remake(tracer, fake, value, fake.requires_grad, Break("storage", "setting Tensor.data"))
         elif type(tracer.lookup(self.kind_of(fake), name)) in C_FIELDS:
             raise Break("storage" if name == "data" else "autograd", f"setting Tensor.{name}")
         else:
@@ -373,8 +377,11 @@ def _type(tracer: Tracer, fake: Any, dtype: Any = None, non_blocking: bool = Fal
 
 @model(torch.Tensor.requires_grad_)
 def _requires_grad(tracer: Tracer, fake: Any, requires_grad: bool = True) -> Any:
-    if type(fake) is not FakeTensor or fake.requires_grad is not requires_grad:
-        raise Break("autograd", "requires_grad_()")
+    refusal = Break("autograd", "requires_grad_()")
+    if type(fake) is not FakeTensor or type(requires_grad) is not bool:
+        raise refusal
+    if fake.requires_grad is not requires_grad:
+        leaves.remake(tracer, fake, fake, requires_grad, refusal)
     return fake
 
 

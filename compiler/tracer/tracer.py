@@ -31,6 +31,7 @@ from compiler.tracer import (
     libraries,
     op_standins,
     operators,
+    transformer_layers,
     transforms,
 )
 from compiler.tracer.arrays import Arrays
@@ -47,7 +48,7 @@ from compiler.tracer.recorder import Recorder
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
-_REGISTERED_ON_IMPORT = (autograd, builtin_models, fused_optimizers, op_standins, transforms)
+_REGISTERED_ON_IMPORT = (autograd, builtin_models, fused_optimizers, op_standins, transformer_layers, transforms)
 
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame

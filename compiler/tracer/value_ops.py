@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 
 from compiler.bridge.tracing_fakes import FakeTensor, storage_id
@@ -32,6 +33,8 @@ def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, A
         return result
     if name in ("equal", "allclose"):
         return _as_check(tracer, name, args, kwargs)
+    if name == "where" and len(args) == 3 and target is torch.where and _is_bytes(args[0]):
+        return tracer.call(torch.where, tracer.call(torch.Tensor.bool, args[0]), *args[1:], **kwargs)
     if name == "masked_select" and len(args) == 2 and all(type(arg) is FakeTensor for arg in args):
         if args[1].dtype is not torch.bool or constant_value(tracer, args[1]) is None:
             return Decline
@@ -42,6 +45,7 @@ def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, A
     constants = _Constants(tracer)
     if name in ("getitem", "setitem"):
         index = args[1] if type(args[1]) is tuple else (args[1],)
+        index = tuple(tracer.recorder.constant_tensor(item) if type(item) is numpy.ndarray else item for item in index)
         if not _masks_fit(tracer, args[0], index):
             return Decline
         settled = [args[0], constants.in_index(index), *args[2:]]
@@ -94,6 +98,10 @@ class _Constants:
             else:
                 items.append(item)
         return tuple(items)
+
+
+def _is_bytes(item: Any) -> bool:
+    return type(item) is FakeTensor and item.dtype is torch.uint8
 
 
 def _is_mask(item: Any) -> bool:

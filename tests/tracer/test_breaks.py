@@ -154,20 +154,28 @@ def test_breaks_inside_generators_comprehensions_and_constructors():
     assert set(compiled_ops(report)) == {"sin", "cos", "exp", "sqrt", "add", "tanh"}
 
 
-def test_break_in_a_property_moves_out_to_the_line_that_reads_it():
+def test_break_in_a_property_or_an_operator():
     class Lazy(nn.Module):
         @property
         def gain(self):
             self.reads += 1
             return float(self.weights[0].sum())
 
+        def __rmul__(self, other):
+            return other.exp() * self.gain
+
     def make():
         lazy = Lazy()
         lazy.reads, lazy.weights = 0, [torch.ones(2)]
         return torch.ones(2), lazy
 
-    report = compare(lambda x, lazy: (x.sin() * lazy.gain).cos(), make)
-    assert set(compiled_ops(report)) == {"sin", "mul", "cos"}
+    report = compare(lambda x, lazy: (x.sin() * lazy).cos(), make)
+    assert set(compiled_ops(report)) == {"sin", "exp", "sum", "mul", "cos"}
+
+
+def test_break_in_a_sort_key_moves_out_to_the_line_that_sorts():
+    report = compare(lambda x: sorted([x.sin(), x], key=lambda y: y.sum().item())[0].cos())
+    assert set(compiled_ops(report)) == {"sin", "cos"}
 
 
 def test_generator_and_closure_outlive_the_call():

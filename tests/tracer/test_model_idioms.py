@@ -268,3 +268,27 @@ def test_attention_uses_the_kernels_that_the_code_chose():
     got, want = fast(x), function(x)
     assert_same((got, got[0].stride(), got[2].stride()), (want, want[0].stride(), want[2].stride()))
     assert_one_graph(compiler.report(fast))
+
+
+@pytest.mark.parametrize("norm", [None, nn.LayerNorm(4)])
+def test_transformer_encoder_with_masks_is_one_graph(norm):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, norm).eval()
+
+    def function(x, padding, causal):
+        with torch.no_grad():
+            return encoder(x, src_key_padding_mask=padding), encoder(x, causal)
+
+    def make(padding):
+        return torch.randn(2, 3, 4), torch.tensor(padding).bool(), torch.ones(3, 3).triu(1).bool()
+
+    paddings = [[0, 0, 1], [0, 0, 0]], [[1, 0, 0], [0, 1, 1]]
+    assert_one_graph(compare(function, *[functools.partial(make, padding) for padding in paddings]))
+
+
+def test_function_that_is_instantiated_as_in_old_code():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.view_as(x))
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    assert_one_graph(compare(lambda x: Reverse().apply(x) * 2, lambda: (torch.ones(2, requires_grad=True),)))

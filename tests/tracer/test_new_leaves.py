@@ -22,7 +22,16 @@ def leaves_of_computed_data(x):
     return gain, gain * Variable(x.data, requires_grad=True) + torch.tensor(x, requires_grad=True)
 
 
-@pytest.mark.parametrize("function", [layers_made_on_the_way, leaves_of_computed_data])
+def fixed_filter(x):
+    edges = nn.Conv1d(1, 1, 2, bias=False)
+    edges.weight.data = torch.tensor([[[1.0, -1.0]]])
+    edges.weight.requires_grad = False
+    y = alias = x * 2
+    y.requires_grad_()
+    return edges(x[:, None]), edges.weight, alias, y.sin()
+
+
+@pytest.mark.parametrize("function", [layers_made_on_the_way, leaves_of_computed_data, fixed_filter])
 def test_is_one_graph(function):
     assert_one_graph(compare(function, fullgraph=True))
 
@@ -31,7 +40,8 @@ def test_new_parameter_receives_its_gradient():
     def function(x):
         norm = nn.LayerNorm(3)
         gain = nn.Parameter(x.detach().exp())
-        return (norm(x) * gain).square().sum(), [gain, *norm.parameters()]
+        y = x.cos().requires_grad_()
+        return (norm(y) * gain).square().sum(), [y, gain, *norm.parameters()]
 
     fast, x = compiler.compile(function, fullgraph=True), torch.randn(2, 3)
     for _ in range(2):

@@ -9,6 +9,7 @@ the folder. With --log, a run that was stopped goes on where it was.
 import argparse
 import collections
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -27,7 +28,7 @@ import torch
 
 import compiler
 from tests.sweeps.modules import corpus, recipes
-from tests.sweeps.modules.judge import judge
+from tests.sweeps.modules.judge import judge, judge_stock
 
 ONE_GRAPH_SHARE = 0.98
 HELD_OUT_SHARE = 1 / 3
@@ -42,10 +43,10 @@ def in_child(work):
         return os.waitpid(child, 0)[1] == 0
     try:
         work()
-        os._exit(0)
-    finally:
+    except BaseException:
         traceback.print_exc()
         os._exit(1)
+    os._exit(0)
 
 
 def each_in_workers(work, items, seconds, on_death):
@@ -111,7 +112,8 @@ def sweep_package(names, arguments):
 
     def compare(case):
         name, mode = case
-        append(log, name=name, mode=mode, **judge(name, known[name], mode == "training", arguments.backend))
+        way = judge_stock if arguments.stock else functools.partial(judge, backend=arguments.backend)
+        append(log, name=name, mode=mode, **way(name, known[name], mode == "training"))
 
     def died(case):
         append(log, name=case[0], mode=case[1], verdict="raises", detail="the worker crashed or ran out of time")
@@ -148,6 +150,7 @@ def main():
     parser.add_argument("--share", choices=("tuning", "held-out", "all"), default="all")
     parser.add_argument("--modes", nargs="+", choices=("inference", "training"), default=["inference", "training"])
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--stock", action="store_true", help="count the breaks of torch.compile instead")
     parser.add_argument("--log", type=Path)
     parser.add_argument("--verbose", action="store_true", help="show what the modules print")
     arguments = parser.parse_args()

@@ -151,3 +151,18 @@ def judge(name, recipe, training, backend):
         "stops": [f"{row['kind']}: {row['reason']} ({row['file']}:{row['line']})" for row in stops],
         "compilations": report.table("models")[0]["compilations"],
     }
+
+
+def judge_stock(name, recipe, training):
+    """Only the breaks of torch.compile, with its default settings, to compare the share of one graph with."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    try:
+        with torch.set_grad_enabled(training):
+            torch.compile(recipes.build(name, recipe).train(training), backend="eager")(*recipes.arguments(recipe, 1))
+    except Exception as error:
+        return {"verdict": "raises", "detail": repr(error)[:200]}
+    stops = [reason.partition("\n")[0] for reason in counters["graph_break"] or counters["unimplemented"]]
+    return {"verdict": "not compared", "detail": None, "stops": stops}
