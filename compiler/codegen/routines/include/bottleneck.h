@@ -28,7 +28,7 @@ class Pointwise {
                                       float* memory)
       : depth(depth), columns(columns), offsets((int*)memory), panels(memory + round_up(depth, 16)) {
     if (!of.filters.data) return;
-    strided_offsets(offsets, depth, 1);
+    strided_terms(offsets, depth, 1);
     pack_panels(panels, of.filters, depth, columns);
     epilogue = of.epilogue.prepare(output, columns, 2 * tile_rows * columns, panels + depth * round_up(columns, 16));
   }
@@ -45,7 +45,7 @@ class Pointwise {
       }
       for (long column = 0; column < columns; column += panel_columns) {
         const long width = panel_width(columns - column);
-        multiply_tile(tile, offsets, depth, panels + column * depth, width, next);
+        multiply_tile(tile, {offsets, true}, depth, panels + column * depth, width, next);
         store_tile(tile, outputs, count, column, min(width, columns - column), false, epilogue);
       }
       epilogue.activate(outputs[0], count, columns, columns);

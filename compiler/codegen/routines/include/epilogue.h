@@ -35,6 +35,11 @@ struct Epilogue {
   }
 };
 
+CE_INLINE Vec clamped(Vec x, Vec low, Vec high) {
+  x = low > x ? low : x;  // in this order a NaN stays
+  return high < x ? high : x;
+}
+
 // The epilogue of one vector of columns, with its constants in registers.
 class ColumnEpilogue {
  public:
@@ -51,8 +56,7 @@ class ColumnEpilogue {
     Vec x = multiply_add(sum, scale, shift);
     __builtin_prefetch(to + ahead);  // doubles the speed of a product that is bound by its stores
     if (residual) x += part.load(to + residual), __builtin_prefetch(to + residual + ahead);
-    x = low > x ? low : x;  // in this order a NaN stays
-    part.store(to, high < x ? high : x);
+    part.store(to, clamped(x, low, high));
   }
 
  private:

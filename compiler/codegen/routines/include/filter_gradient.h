@@ -80,7 +80,7 @@ class FilterGradient {
       }
       for (long row = 0; row < rows; row += tile_rows) {
         for (long r = 0; r < tile_rows; ++r) tile.rows[r] = first + terms[min(row + r, rows - 1)];
-        multiply_tile(tile, offsets, depth, panel, width, nothing);
+        multiply_tile(tile, {offsets, false}, depth, panel, width, nothing);
         for (long r = 0; r < min(tile_rows, rows - row); ++r) {
           float* to = recent + (row + r) * width;
           for (long v = 0; v < width; v += lanes) store(to + v, load(to + v) + tile.sums[r][v / lanes]);

@@ -41,22 +41,29 @@ struct Panels {
 // Row r is multiplied by factors[r], if there are any.
 CE_OUT_OF_LINE void multiply(Matrix output, Matrix left, const Panels& right, long rows, long depth, long columns,
                              bool accumulate, const float* factors, int* offsets) {
-  strided_offsets(offsets, depth, left.column_stride);
+  const Terms terms = strided_terms(offsets, depth, left.column_stride);
   Lookahead nothing;
   Tile tile;
   for (long column = 0; column < columns; column += panel_columns) {
-    const long width = panel_width(right.columns - column), count = min(width, columns - column);
+    const long width = panel_width(right.columns - column);
     for (long row = 0; row < rows; row += tile_rows) {
-      for (long r = 0; r < tile_rows; ++r) tile.rows[r] = left.from(min(row + r, rows - 1), 0).data;
-      multiply_tile(tile, offsets, depth, right.data + column * right.depth, width, nothing);
-      for (long r = 0; r < min(tile_rows, rows - row); ++r) {
-        float* const to = (float*)output.from(row + r, 0).data + column;
-        const Vec factor = splat(factors ? factors[row + r] : 1);
-        CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
-          if (v * lanes >= count) break;
-          const FirstLanes part(count - v * lanes);
-          const Vec before = accumulate ? part.load(to + v * lanes) : Vec{};
-          part.store(to + v * lanes, multiply_add(tile.sums[r][v], factor, before));
+      const long count = min(tile_rows, rows - row);
+      CE_UNROLLED for (long r = 0; r < tile_rows; ++r) tile.rows[r] = left.from(row + min(r, count - 1), 0).data;
+      multiply_tile(tile, terms, depth, right.data + column * right.depth, width, nothing);
+      float* to = (float*)output.from(row, 0).data + column;
+      if (columns - column >= panel_columns && !accumulate) {
+        for (long r = 0; r < count; ++r, to += output.row_stride) {
+          const Vec factor = splat(factors ? factors[row + r] : 1);
+          CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) store(to + v * lanes, tile.sums[r][v] * factor);
+        }
+        continue;
+      }
+      for (long v = 0; v * lanes < min(width, columns - column); ++v) {
+        const FirstLanes part(columns - column - v * lanes);
+        for (long r = 0; r < count; ++r) {
+          float* const at = to + r * output.row_stride + v * lanes;
+          const Vec factor = splat(factors ? factors[row + r] : 1);
+          part.store(at, multiply_add(tile.sums[r][v], factor, accumulate ? part.load(at) : Vec{}));
         }
       }
     }

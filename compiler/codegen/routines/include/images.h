@@ -45,6 +45,7 @@ class Patches {
     float* output;
     long image_stride, row_stride, column_stride;  // from one output pixel's patch to the next
     long image, row, column;
+    bool consecutive;  // whether term k is k floats from the base
 
     CE_INLINE void next(const float*& patch, float*& output_pixel) {
       patch = left + image * image_stride + row * row_stride + column * column_stride;
@@ -110,7 +111,7 @@ class Patches {
       offsets[term] = taps == 1 ? term * from.channel_stride : offsets[term - taps] + from.channel_stride;
     return {of, from.data, of.output.data + group * of.output_channels,
             from.batch_stride, from.row_stride * down.stride, from.column_stride * across.stride,
-            first_row / down.outputs, first_row % down.outputs, first_column};
+            first_row / down.outputs, first_row % down.outputs, first_column, taps == 1 && from.channel_stride == 1};
   }
 
   // Roughly what the run from pixel `start` reads, and the run before it did not.

@@ -14,12 +14,14 @@ struct Matmul : Product {
     const float* left;
     float* output;
     long left_stride, output_stride;
+    bool consecutive;
     CE_INLINE void next(const float*& left_row, float*& output_row) {
       left_row = left, output_row = output;
       left += left_stride, output += output_stride;
     }
   };
 
+  CE_INLINE long copied_stride() const { return round_up(channel_block, 16) | 16; }
   CE_INLINE long end_of_part(long row) const { return row + row_block; }
 
   CE_INLINE Matrix right(const Block& block) const {
@@ -39,12 +41,12 @@ struct Matmul : Product {
   CE_INLINE Cursor stage(float* scratch, int* offsets, const Block& block) const {
     Matrix left = of.left[block.batch].from(block.rows.begin, block.channels.begin);
     if (copies_left) {
-      pack(scratch, copied_rows, left.transposed(), block.channels.size(), block.rows.size());
-      left = {scratch, 1, copied_rows};
+      pack(scratch, copied_stride(), left, block.rows.size(), block.channels.size());
+      left = {scratch, copied_stride(), 1};
     }
-    strided_offsets(offsets, block.channels.size(), left.column_stride);
+    const Terms terms = strided_terms(offsets, block.channels.size(), left.column_stride);
     float* output = (float*)of.output[block.batch].from(block.rows.begin, 0).data;
-    return {left.data, output, left.row_stride, of.output.row_stride};
+    return {left.data, output, left.row_stride, of.output.row_stride, terms.consecutive};
   }
 };
 
@@ -52,7 +54,7 @@ CE_OUT_OF_LINE Status tiled_matmul(const MatmulArguments& of, const Epilogue& ep
   const float* prepacked = of.prepacked ? of.right.data : nullptr;
   Matmul matmul{{of.batches, of.rows, of.columns, of.depth, 1, prepacked, epilogue, 0}, of};
   if (matmul.copies_left) matmul.block_panels *= 3;  // the copy is made again for each block
-  return matmul.run(matmul.block_floats() + Matmul::copied_rows * matmul.channel_block, multiply_block<Matmul>);
+  return matmul.run(matmul.block_floats() + Matmul::copied_rows * matmul.copied_stride(), multiply_block<Matmul>);
 }
 
 }  // namespace ce

@@ -10,6 +10,7 @@ namespace ce {
 // 128 KiB: the block, the next one as it is fetched, and the left operand all share the level-2 cache.
 constexpr long packed_floats = 32 * 1024;
 constexpr long deepest_block = 512;
+constexpr long shortest_cut_task = 128;  // in tiles; packing the block again then costs 2%
 
 struct Block {
   long batch;
@@ -56,25 +57,19 @@ struct Product {
 
   __attribute__((noinline)) Status run(long scratch_floats, Multiply multiply) const {
     const double work = double(batches * rows) * columns * channels * taps;
+    const long threads = work > work_worth_threads ? max_threads() : 1;
+    const Grid grid = choose_grid(threads);
+    Tasks tasks(batches * grid.down * grid.across, threads);
     return parallel_with_scratch(work, scratch_floats, [&](int thread, int threads, float* scratch) {
-      const Grid grid = choose_grid(threads);
-      const long cells = grid.down * grid.across;
-      const Range tasks = share(batches * cells, thread, threads);
-      Block pending{};
-      for (long task = tasks.begin; task < tasks.end; ++task) {
-        const Range own_rows = share(rows, task % cells / grid.across, grid.down, tile_rows);
-        const Range own = share(columns, task % grid.across, grid.across, panel_columns);
-        const long step = even_block(panels(own.size()), block_panels) * panel_columns;
-        for (long column = own.begin; column < own.end; column += step) {
-          for (long channel = 0; channel < channels; channel += channel_block) {
-            const Range own_columns{column, min(column + step, own.end)};
-            const Block next{task / cells, own_rows, own_columns, {channel, min(channel + channel_block, channels)}};
-            if (pending.channels.end) multiply(*this, scratch, pending, next);
-            pending = next;
-          }
+      for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
+        for (Block block = first_block(grid, worker.task), next; block.channels.begin < channels; block = next) {
+          next = block;
+          next.channels = {block.channels.end, min(block.channels.end + channel_block, channels)};
+          const bool is_last = block.channels.end == channels;
+          multiply(*this, scratch, block,
+                   !is_last ? next : worker.task + 1 < worker.end ? first_block(grid, worker.task + 1) : Block{});
         }
       }
-      if (pending.channels.end) multiply(*this, scratch, pending, Block{});
     });
   }
 
@@ -82,6 +77,12 @@ struct Product {
   struct Grid {
     long down, across;
   };
+
+  __attribute__((noinline)) Block first_block(Grid grid, long task) const {
+    const long strip = task / grid.across;
+    return {strip / grid.down, share(rows, strip % grid.down, grid.down, tile_rows),
+            share(columns, task % grid.across, grid.across, panel_columns), {0, min(channel_block, channels)}};
+  }
 
   // Threads that split the rows each pack the same panels, and those that split the columns each read the same rows.
   // Costs are in tiles: packing a panel takes as long as about three, and fetching a tile's rows a sixth of one.
@@ -99,6 +100,10 @@ struct Product {
         if (cost < least) least = cost, best = {down, across};
       }
     }
+    // A task is one block wide. Very long ones are cut as well, so that a thread that is done can help another.
+    const long own_panels = ceil_div(panels(columns), best.across);
+    best.across = min(best.across * ceil_div(own_panels, block_panels), panels(columns));
+    if (threads > 1) best.down *= max(1, min(tiles / best.down / shortest_cut_task, 8));
     return best;
   }
 };
@@ -109,6 +114,7 @@ struct Product {
 //   Lookahead right_lookahead(Block)                  what pack_right will read
 //   Lookahead left_lookahead(Block)                   the left operand of the rows after these
 //   Cursor stage(float* scratch, int* offsets, Block) the left operand of one part
+//   Cursor::consecutive                               as in Terms
 //   Cursor::next(const float*& left, float*& output)  the bases of one row after another
 template <class Problem>
 void multiply_block(const Product& product, float* scratch, const Block& block, const Block& next) {
@@ -145,7 +151,7 @@ void multiply_block(const Product& product, float* scratch, const Block& block, 
       const float* panel = panels;
       for (long column = block.columns.begin; column < end_column; column += panel_columns) {
         const long width = panel_width(end_column - column);
-        multiply_tile(tile, offsets, depth, panel + first_term * width, width, lookahead);
+        multiply_tile(tile, {offsets, cursor.consecutive}, depth, panel + first_term * width, width, lookahead);
         store_tile(tile, outputs, count, column, min(width, end_column - column), block.channels.begin > 0, epilogue);
         panel += panel_depth * panel_columns;
       }

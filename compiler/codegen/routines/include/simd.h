@@ -55,6 +55,38 @@ CE_OUT_OF_LINE Range share(long total, long part, long parts, long grain = 1) {
   return {min(total, grains * part / parts * grain), min(total, grains * (part + 1) / parts * grain)};
 }
 
+// Numbered tasks for a pool. A thread does its own share in order, and then helps its neighbours with theirs: cores
+// differ in speed when they are of two kinds, or when one is shared with another program.
+class Tasks {
+ public:
+  CE_INLINE Tasks(long total, long threads) : total(total), shares(min(threads, most_shares)) {
+    for (long owner = 0; owner < shares; ++owner) taken[owner].count = 0;
+  }
+
+  // One thread's way through them.
+  struct Worker {
+    Tasks& tasks;
+    long thread, threads;
+    long owner = thread, task = -1, end = 0;
+
+    // Takes a task, if one is left.
+    __attribute__((noinline)) bool next() {
+      const long helped = threads < tasks.shares ? tasks.shares : min(most_helped, tasks.shares);
+      for (; owner < thread + helped; ++owner) {
+        const Range range = share(tasks.total, owner % tasks.shares, tasks.shares);
+        task = range.begin + __atomic_fetch_add(&tasks.taken[owner % tasks.shares].count, 1, __ATOMIC_RELAXED);
+        if (task < (end = range.end)) return true;
+      }
+      return false;
+    }
+  };
+
+ private:
+  static constexpr long most_shares = 256, most_helped = 4;
+  long total, shares;
+  struct alignas(64) { long count; } taken[most_shares];
+};
+
 CE_INLINE Vec splat(float x) { return x - Vec{}; }
 CE_INLINE Vec load(const float* from) { return *(const UnalignedVec*)from; }
 CE_INLINE void store(float* to, Vec x) { *(UnalignedVec*)to = x; }

@@ -17,25 +17,37 @@ struct Tile {
   Vec sums[tile_rows][panel_vectors];
 };
 
-template <int vectors>
-CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long depth, const float* panel, bool first) {
+// A narrow tile has few multiply-adds for each turn of the loop. Taking four terms in a turn made it a tenth faster on
+// a core shared by two threads, and reading no offsets for terms that lie side by side a twentieth more.
+constexpr int terms_at_once = panel_vectors == 2 ? 4 : 1;
+
+// Where the terms of a row lie, from its base.
+struct Terms {
+  const int* offsets;
+  bool consecutive;  // offsets[k] == k
+};
+
+template <int vectors, int together = 1, bool consecutive = false>
+CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long k, long end, const float* panel) {
+  const bool first = k == 0;
   Vec sums[tile_rows][vectors];
   const float* rows[tile_rows];
   CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
     rows[r] = tile.rows[r];
     CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = Vec{};
   }
-  const int* const end = offsets + depth;
+  panel += k * vectors * lanes;
   do {
-    const long offset = *offsets;
-    Vec right[vectors];
-    CE_UNROLLED for (int v = 0; v < vectors; ++v) right[v] = load(panel + v * lanes);
-    CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
-      const Vec left = splat(rows[r][offset]);
-      CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+    CE_UNROLLED for (int term = 0; term < together; ++term, panel += vectors * lanes) {
+      const long offset = consecutive ? k + term : offsets[k + term];
+      Vec right[vectors];
+      CE_UNROLLED for (int v = 0; v < vectors; ++v) right[v] = load(panel + v * lanes);
+      CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
+        const Vec left = splat(rows[r][offset]);
+        CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+      }
     }
-    panel += vectors * lanes;
-  } while (++offsets != end);
+  } while ((k += together) != end);
   if (!first) {
     CE_UNROLLED for (int r = 0; r < tile_rows; ++r)
       CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] += tile.sums[r][v];
@@ -45,31 +57,56 @@ CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long depth, const 
 }
 
 // Sets the tile's sums. `depth` is at least 1, and the panel's rows are `width` floats long.
-CE_OUT_OF_LINE void multiply_tile(Tile& tile, const int* offsets, long depth, const float* panel, long width,
-                                  Lookahead& lookahead, long chain_length = longest_chain) {
+CE_INLINE void multiply_tile(Tile& tile, Terms terms, long depth, const float* panel, long width, Lookahead& lookahead,
+                             long chain_length = longest_chain) {
   auto chain = width == lanes ? add_chain<1> : add_chain<2>;
   if constexpr (panel_vectors == 4) {
     if (width > 2 * lanes) chain = width == 3 * lanes ? add_chain<3> : add_chain<4>;
   }
-  for (long k = 0; k < depth; k += chain_length) {
+  for (long k = 0, end; k < depth; k = end) {
     lookahead.step();
-    chain(tile, offsets + k, min(chain_length, depth - k), panel + k * width, k == 0);
+    end = min(k + chain_length, depth);
+    if (terms_at_once > 1 && width == panel_columns && end - k >= terms_at_once) {
+      end -= (unsigned long)(end - k) % terms_at_once;
+      if (terms.consecutive) add_chain<2, terms_at_once, (terms_at_once > 1)>(tile, nullptr, k, end, panel);
+      else add_chain<2, terms_at_once>(tile, terms.offsets, k, end, panel);
+    } else {
+      chain(tile, terms.offsets, k, end, panel);
+    }
   }
 }
 
 // offsets[k] = k * stride, up to a whole vector past `depth`.
-CE_INLINE void strided_offsets(int* offsets, long depth, long stride) {
+CE_INLINE Terms strided_terms(int* offsets, long depth, long stride) {
   for (long k = 0; k < depth; k += lanes) *(Ints*)(offsets + k) = (lane_numbers() + int(k)) * int(stride);
+  return {offsets, stride == 1};
 }
 
 // Writes the sums to outputs[r][column...], after adding what is there if `accumulate`.
 CE_OUT_OF_LINE void store_tile(const Tile& tile, float* const* outputs, long rows, long column, long columns,
                                bool accumulate, const Epilogue& epilogue) {
+  if (columns == panel_columns && rows == tile_rows && !accumulate && !epilogue.residual) {
+    // With short sums, the masks and tests of the general case would be a quarter of the work.
+    const Vec low = splat(epilogue.low), high = splat(epilogue.high);
+    Vec scale[panel_vectors], shift[panel_vectors];
+    CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
+      scale[v] = epilogue.scale ? load(epilogue.scale + column + v * lanes) : splat(1);
+      shift[v] = epilogue.shift ? load(epilogue.shift + column + v * lanes) : Vec{};
+    }
+    const long ahead = epilogue.ahead;
+    for (int r = 0; r < tile_rows; ++r) {
+      float* const to = outputs[r] + column;
+      CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
+        if (v * lanes % 16 == 0) __builtin_prefetch(to + ahead + v * lanes);
+        store(to + v * lanes, clamped(multiply_add(tile.sums[r][v], scale[v], shift[v]), low, high));
+      }
+    }
+    return;
+  }
   for (long v = 0; v * lanes < columns; ++v, column += lanes) {
     const FirstLanes part(columns - v * lanes);
     const ColumnEpilogue finish(epilogue, column, part);
-    CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
-      if (r >= rows) break;
+    for (int r = 0; r < rows; ++r) {
       float* to = outputs[r] + column;
       finish.store(to, accumulate ? tile.sums[r][v] + part.load(to) : tile.sums[r][v]);
     }

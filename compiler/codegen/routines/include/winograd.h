@@ -161,7 +161,7 @@ struct Winograd : FilterProduct {
     lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * points * ceil_div(depth, winograd_chain));
     const Epilogue epilogue = self.epilogue_of(block);
     alignas(64) int offsets[winograd_channels];
-    strided_offsets(offsets, depth, 1);
+    const Terms terms = strided_terms(offsets, depth, 1);
 
     Tile tiles[points];
     Square squares[tile_rows];
@@ -179,7 +179,7 @@ struct Winograd : FilterProduct {
       for (long point = 0; point < points; ++point) {
         for (long r = 0; r < tile_rows; ++r)
           tiles[point].rows[r] = inputs + point * input_stride + min(r, count - 1) * winograd_channels;
-        multiply_tile(tiles[point], offsets, depth, filters + point * filter_stride, width, lookahead, winograd_chain);
+        multiply_tile(tiles[point], terms, depth, filters + point * filter_stride, width, lookahead, winograd_chain);
       }
       for (long r = 0; r < count; ++r) self.transform_sums(tiles, r, block, squares[r], epilogue, evidence);
     }
