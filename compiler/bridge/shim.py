@@ -45,6 +45,10 @@ def enum_code(member: torch.dtype | torch.layout | torch.memory_format, required
     return None
 
 
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(_libtorch(), function), ctypes.c_void_p).value or 0
+
+
 def abi_version() -> int:
     function = _libtorch().aoti_torch_abi_version
     function.restype = ctypes.c_uint64

@@ -82,7 +82,7 @@ class Sources:
     def apply(self, function: Callable[..., Any], *operands: Source, label: str | None = None) -> Source:
         if label is None:
             label = f"{name_of(function)}({', '.join(operand.label for operand in operands)})"
-        return self.derive(_call_template(len(operands)), (self.constant(function), *operands), label)
+        return self.derive(call_template(len(operands)), (self.constant(function), *operands), label)
 
     def gather(self, operands: list[Source]) -> Source:
         """A tuple of other sources."""
@@ -91,7 +91,7 @@ class Sources:
 
 
 @functools.cache
-def _call_template(count: int) -> str:
+def call_template(count: int) -> str:
     return "{0}(" + ", ".join(f"{{{position + 1}}}" for position in range(count)) + ")"
 
 
@@ -153,12 +153,12 @@ class Evaluator:
         if any(operand is Unreachable for operand in operands):
             return Unreachable
         try:
-            return _as_function(template, len(operands))(*operands)
+            return as_function(template, len(operands))(*operands)
         except Exception:
             return NULL
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_function(template: str, count: int) -> Callable[..., Any]:
+def as_function(template: str, count: int) -> Callable[..., Any]:
     names = [f"v{position}" for position in range(count)]
     return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(TEMPLATE_GLOBALS))

@@ -6,6 +6,8 @@ The trampoline is a CPython function written against a few names of the stable A
 import ctypes
 from collections.abc import Callable
 
+from compiler.toolchain.extension import python_function
+
 SOURCE = """
 extern "C" {
 long long PyLong_AsLongLong(void*);
@@ -33,15 +35,7 @@ Method launch_method = {"launch", (void*)launch, 0x80, nullptr};
 }
 """
 
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
 
 def launcher(trampoline: ctypes.CDLL, library: ctypes.CDLL, function: str) -> Callable[..., int]:
-    """A callable of ints for `int function(const int64_t* words)`. `trampoline` is `SOURCE`, built.
-
-    ctypes never unloads a library, so the addresses stay good.
-    """
-    method = ctypes.addressof(ctypes.c_char.in_dll(trampoline, "launch_method"))
-    return _new_function(method, ctypes.cast(library[function], ctypes.c_void_p).value, None)
+    """A callable of ints for `int function(const int64_t* words)`. `trampoline` is `SOURCE`, built."""
+    return python_function(trampoline, "launch_method", ctypes.cast(library[function], ctypes.c_void_p).value)

@@ -282,8 +282,11 @@ CE_FUNCTION exp(V x) {
     return (near + 1) * low * high;
   } else {
     V n;
-    const V r = reduce_by_ln2(at_least(at_most(x, 90), -110), n);
-    return scale(polynomial(r, 1, 0.9999997f, 0.49999145f, 0.16667654f, 0.04189857f, 0.008289179f), n);
+    const V r = reduce_by_ln2(at_most(x, 90), n);
+    const V near = polynomial(r, 1, 0.9999997f, 0.49999145f, 0.16667654f, 0.04189857f, 0.008289179f);
+    // A product that underflows can take a hundred cycles, and half of the scores in a causal softmax would.
+    const auto kept = ~(x < -104);
+    return scale((V)((BitsOf<V>)near & kept), (V)((BitsOf<V>)n & kept));
   }
 }
 
