@@ -87,7 +87,7 @@ def test_equal_values_hit_and_no_reference_is_kept(model, monkeypatch):
     checks = checks_of(model, torch.ones(4), monkeypatch)
     with torch.inference_mode():
         model[3].shift = torch.zeros(2)
-    model[3].settings = {"mode": "".join("add"), "sizes": tuple([2, 2]), "gain": 3 / 2}
+    model[3].settings = {"mode": "".join("add"), "sizes": tuple(len(each) for each in ("ab", "cd")), "gain": 3 / 2}
     before = sys.getrefcount(model[3].settings)
     assert checks() == [True, True]
     monkeypatch.setitem(globals(), "OFFSET", -0.0)

@@ -33,6 +33,7 @@ TASKS_PER_THREAD = 16
 CHUNK = 2048
 # Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
 WIDEST_STRIP = 32
+LONGEST_PLAIN_SUM = 16  # steps; the same as a block of RowSum
 ONLY_SLOT = "[0]"  # in a strip of one vector, whose accumulators are plain variables and stay in registers
 # Prefetching two tiles ahead took a quarter off a 1500 x 1500 transposed add; one tile ahead, a sixth.
 TILES_AHEAD = 2
@@ -273,7 +274,7 @@ class _Nest:
             dtype, name = accumulator.value.dtype, self._values.new_name(accumulator.combine)
             held = self._values.vector_type(dtype) if self._plan.axis else scalar_type(dtype)
             kind, empty = (
-                _accumulator_type(accumulator, held, self._plan.axis in self._kernel.inner),
+                _accumulator_type(accumulator, held, self._plan.axis in self._kernel.inner, self._is_short),
                 self._values.vector(identity(accumulator.combine, dtype)),
             )
             if slot not in ("", ONLY_SLOT):
@@ -309,6 +310,13 @@ class _Nest:
     def _vector_axis(self) -> Axis:
         assert self._plan.axis is not None
         return self._plan.axis
+
+    @property
+    def _is_short(self) -> bool:
+        """Whether a sweep is sure to have so few steps that its sums need no wider type."""
+        lanes, axis = self._plan.lanes, self._plan.axis
+        steps = product(self._steps(each, lanes if each is axis else 1) for each in self._kernel.inner)
+        return isinstance(steps, int) and steps <= LONGEST_PLAIN_SUM
 
     @property
     def _enough_tasks(self) -> int:
@@ -376,10 +384,12 @@ class _Nest:
         self._values.lanes = ""
 
 
-def _accumulator_type(accumulator: Accumulator, held: str, along_rows: bool) -> str:
+def _accumulator_type(accumulator: Accumulator, held: str, along_rows: bool, is_short: bool) -> str:
     dtype, combine = accumulator.value.dtype, accumulator.combine
     if dtype == torch.bool:
         return f"Total<{held}, {'Or' if combine in ('sum', 'max') else 'And'}>"
+    if is_short and combine == "sum" and not accumulator.running:
+        return f"Total<{held}, Add>"
     if along_rows and (dtype, combine) == (torch.float32, "sum"):
         return f"RowSum<{held}>"
     op = {"sum": "Add", "prod": "Multiply", "max": "Larger", "min": "Smaller"}[combine]

@@ -23,6 +23,8 @@ class Form(NamedTuple):
 
 
 def operation(expr: Expr, operands: list[str], form: Form) -> str:
+    if expr.op == "cast" and expr.dtype == torch.bfloat16 and _is_bfloat16_arithmetic(expr.args[0]):
+        return _on_vectors("round_clean_bf16", operands, torch.float32, form)
     if expr.op == "cast":
         return _cast(operands[0], expr.args[0].dtype, expr.dtype, form)
     text = _unwrapped(expr, operands, form)
@@ -37,6 +39,12 @@ def bare(text: str) -> str:
         if depth == 0:
             return text[1:-1] if position == len(text) - 1 > 0 else text
     return text
+
+
+def _is_bfloat16_arithmetic(expr: Expr) -> bool:
+    """Its NaN is then the processor's own, or one that came in."""
+    widened = (arg.op == "cast" and arg.args[0].dtype == torch.bfloat16 for arg in expr.args if arg.op != "const")
+    return expr.op in ("add", "sub", "mul", "div") and all(widened)
 
 
 def _arguments(operands: list[str]) -> str:

@@ -12,7 +12,7 @@ def test_kernels_that_differ_only_in_size_are_built_once():
     def function(*tensors):
         return [F.layer_norm(each.sin(), each.shape[1:]) for each in tensors]
 
-    report = compile_and_compare(function, torch.randn(40, 256), torch.randn(50, 128), torch.randn(70, 384))
+    report = compile_and_compare(function, torch.randn(40, 512), torch.randn(50, 768), torch.randn(70, 384))
     assert (len(report.table("kernels")), launches(report)) == (1, 3)
 
 

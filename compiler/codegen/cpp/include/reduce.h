@@ -6,8 +6,6 @@ void free(void*);
 
 namespace ce {
 
-template <class V> struct Halves { Vector<Lane<V>, width<V> / 2> low, high; };
-
 template <class V, class Op> CE_HELPER Lane<V> fold_lanes(V x, Op op) {
   if constexpr (width<V> == 1) return x[0];
   else if constexpr (width<V> == 2) return op(x[0], x[1]);
@@ -64,18 +62,19 @@ template <class Op> struct WideTotal<float, Op> : Total<double, Op> {
   CE_INLINE float value() const { return this->total; }
 };
 
-// Along a row, eight vectors are summed as floats before they are widened. That costs less than eager's cascade,
-// whose first level is longer, and loses less.
+// Along a row, sixteen vectors are summed as floats before they are widened. That costs less than eager's cascade,
+// whose first level is as long, and loses less.
 template <class V> struct RowSum {
+  static constexpr u64 BLOCK = 16;
   WideTotal<V, Add> done;
   V recent;
-  u32 count;
+  u64 count;
   CE_INLINE void start(V zero) { done.start(zero), recent = zero, count = 0; }
   CE_INLINE void add(V x) {
     recent += x;
-    if (__builtin_expect(++count % 8 == 0, 0)) done.add(recent), recent = V{};
+    if (__builtin_expect(++count % BLOCK == 0, 0)) done.add(recent), recent = V{};
   }
-  CE_INLINE float fold() { return done.add(recent), done.fold(); }
+  CE_INLINE float fold() { return count < BLOCK ? fold_lanes(recent, Add()) : (done.add(recent), done.fold()); }
 };
 
 // The largest or smallest float. NaNs are noted on the side, which keeps them off the critical path.

@@ -12,6 +12,8 @@ template <class Pick, class V, int... L> CE_HELPER V shuffled(V a, V b) {
 }
 struct LowHalves { static constexpr int at(int k, int n) { return k / 2 + k % 2 * n; } };
 struct HighHalves { static constexpr int at(int k, int n) { return n / 2 + k / 2 + k % 2 * n; } };
+template <int B> struct EvenBlocks { static constexpr int at(int k, int n) { return k & B ? n + k - B : k; } };
+template <int B> struct OddBlocks { static constexpr int at(int k, int n) { return k & B ? n + k : k + B; } };
 struct Backwards { static constexpr int at(int k, int n) { return n - 1 - k; } };
 
 // One lane at a time. A lane that is off reads a zero of its own, so that the loop has no branch.
@@ -51,7 +53,7 @@ template <int D = 1, class M> CE_HELPER M least(M x) {
 
 // p[offsets[lane]]. Resampling and padding ask for elements that lie close together: two loads and a permute do.
 template <class V, class T> CE_HELPER V gather(const T* p, Mask<V> offsets, Mask<V> mask) {
-#if defined(CE_MASK_REGISTERS) && !defined(__clang__)
+#if defined(__AVX2__) && !defined(__clang__)
   typedef Mask<V> M;
   constexpr int N = width<V>;
   const M low = least(select(mask, offsets, splat<M>(0x7fffffff))), within = (offsets - low) & mask;
@@ -108,19 +110,14 @@ template <class V> struct Tile {
     for (int row = 0; row < rows; ++row) store(p + row * stride, columns[row], length);
   }
 
-  // log2(N) perfect shuffles are a transpose.
-  CE_INLINE static void transpose(V (&square)[N]) {
-#pragma GCC unroll 4
-    for (int round = 1; round < N; round *= 2) {
-      V next[N];
+  template <int B = N / 2> CE_INLINE static void transpose(V (&square)[N]) {
 #pragma GCC unroll 8
-      for (int row = 0; row < N / 2; ++row) {
-        next[2 * row] = shuffled<LowHalves>(square[row], square[row + N / 2]);
-        next[2 * row + 1] = shuffled<HighHalves>(square[row], square[row + N / 2]);
-      }
-#pragma GCC unroll 16
-      for (int row = 0; row < N; ++row) square[row] = next[row];
+    for (int pair = 0; pair < N / 2; ++pair) {
+      V &a = square[pair / B * 2 * B + pair % B], &b = (&a)[B];
+      const V evens = shuffled<EvenBlocks<B>>(a, b);
+      b = shuffled<OddBlocks<B>>(a, b), a = evens;
     }
+    if constexpr (B > 1) transpose<B / 2>(square);
   }
 };
 

@@ -20,6 +20,8 @@ CE_VECTORS(2) CE_VECTORS(4) CE_VECTORS(8) CE_VECTORS(16)
 
 #if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
 #define CE_MASK_REGISTERS 1
+#elif defined(__AVX2__)
+#define CE_MASK_VECTORS 1
 #endif
 
 namespace ce {
@@ -101,11 +103,12 @@ template <class V> CE_HELPER V rem(V a, V b) { return a % safe_divisor(b); }
 
 // ---- Half precision, held in floats ----
 
-template <class V> CE_HELPER V round_bf16(V x) {
+// A NaN must have no bits in its low half, as is so for the result of arithmetic on bfloat16 values.
+template <class V> CE_HELPER V round_clean_bf16(V x) {
   const auto bits = (Vector<u32, width<V>>)x;
-  const V rounded = (V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
-  return x == x ? rounded : splat<V>(__builtin_nanf(""));
+  return (V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
+template <class V> CE_HELPER V round_bf16(V x) { return round_clean_bf16(x == x ? x : splat<V>(__builtin_nanf(""))); }
 
 template <class V> CE_HELPER V from_f16_bits(Mask<V> half) {
   const Mask<V> magnitude = (half & 0x7fff) << 13;
@@ -130,11 +133,17 @@ template <> struct Stored<f16> { typedef unsigned short lane; };
 template <class T, class V> using Packed = Vector<typename Stored<T>::lane, width<V>>;
 template <class P> using Register = Vector<char, (sizeof(P) < 16 ? 16 : sizeof(P))>;
 
+// By way of an integer. Padded in memory, it would be loaded from two stores at once, which stalls for a dozen cycles.
+template <class P> CE_HELPER Register<P> in_register(P packed) {
+  if constexpr (sizeof(P) < 16) return (Register<P>)Vector<u64, 2>{bitcast<u64>(packed), 0};
+  else return (Register<P>)packed;
+}
+
 template <class M, class P> CE_HELPER M widen(P packed) {
 #ifdef __AVX2__
   if constexpr (sizeof(M) >= 16) {
     M wide;
-    const auto source = bitcast<Register<P>>(packed);
+    const auto source = in_register(packed);
     if constexpr (same<Lane<P>, unsigned char>) asm("vpmovzxbd %1, %0" : "=v"(wide) : "v"(source));
     if constexpr (same<Lane<P>, signed char>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(source));
     if constexpr (same<Lane<P>, unsigned short>) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(source));
@@ -154,6 +163,15 @@ template <class P, class M> CE_HELPER P narrow(M wide) {
     else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(wide));
     return bitcast<P>(packed);
   }
+#elif defined(CE_MASK_VECTORS)
+  if constexpr (sizeof(M) == 32) {  // within each half of the register, and then across the two
+    constexpr bool bytes = sizeof(Lane<P>) == 1;
+    constexpr i32 a = bytes ? 0x0c080400 : 0x05040100, b = 0x0d0c0908;
+    asm("vpshufb %2, %1, %0" : "=x"(wide) : "x"(wide), "x"(M{a, b, 0, 0, a, b, 0, 0}));
+    if constexpr (bytes) asm("vpermd %1, %2, %0" : "=x"(wide) : "x"(wide), "x"(M{0, 4}));
+    else asm("vpermq $8, %1, %0" : "=x"(wide) : "x"(wide));
+    return bitcast<P>(wide);
+  }
 #endif
   return convert<P>(convert<Vector<short, width<M>>>(wide));
 }
@@ -166,7 +184,7 @@ template <class V, class T> CE_HELPER V unpack(Packed<T, V> packed) {
 #ifdef __F16C__
   else if constexpr (sizeof(V) >= 16) {
     V x;
-    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(bitcast<Register<Packed<T, V>>>(packed)));
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(in_register(packed)));
     return x;
   }
 #endif
@@ -199,12 +217,12 @@ template <class T, class X> CE_HELPER void put(T* p, X x) { *p = x; }
 CE_HELPER void put(bf16* p, float x) { p->bits = bitcast<u32>(x) >> 16; }
 CE_HELPER void put(f16* p, float x) { p->bits = to_f16_bits(f32x4{x})[0]; }
 
-// ---- Loads and stores. Lanes that are masked off, or past `lanes`, touch no memory and load as zero ----
+// ---- Loads and stores. Lanes that are masked off, or past `lanes`, cannot fault, and load as zero ----
 
 #ifdef CE_MASK_REGISTERS
 template <class M> CE_HELPER unsigned short mask_bits(M mask) {
   unsigned short bits;
-  asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(bitcast<Register<M>>(mask)));
+  asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(in_register(mask)));
   return bits;
 }
 
@@ -221,7 +239,7 @@ template <class P> CE_HELPER P load_bits(const void* p, unsigned short bits) {
 
 template <class P> CE_HELPER void store_bits(void* p, P packed, unsigned short bits) {
   auto& memory = *(char(*)[sizeof(Register<P>)])p;
-#define CE_STORE(op) asm(op " %1, %0%{%2%}" : "+m"(memory) : "v"(bitcast<Register<P>>(packed)), "Yk"(bits))
+#define CE_STORE(op) asm(op " %1, %0%{%2%}" : "+m"(memory) : "v"(in_register(packed)), "Yk"(bits))
   if constexpr (sizeof(Lane<P>) == 1) CE_STORE("vmovdqu8");
   if constexpr (sizeof(Lane<P>) == 2) CE_STORE("vmovdqu16");
   if constexpr (sizeof(Lane<P>) == 4) CE_STORE("vmovdqu32");
@@ -233,6 +251,10 @@ template <class M> CE_HELPER bool any(M mask) {
 #ifdef CE_MASK_REGISTERS
   return mask_bits(mask);
 #else
+#ifdef CE_MASK_VECTORS
+  if constexpr (sizeof(M) == 32) return __builtin_ia32_movmskps256((f32x8)mask);
+  if constexpr (sizeof(M) == 16) return __builtin_ia32_movmskps((f32x4)mask);
+#endif
   const auto pairs = (Vector<u64, width<M> / 2>)mask;
   u64 found = 0;
   for (int i = 0; i < width<M> / 2; ++i) found |= pairs[i];
@@ -240,36 +262,57 @@ template <class M> CE_HELPER bool any(M mask) {
 #endif
 }
 
+#ifdef CE_MASK_VECTORS
+// AVX2 has masked moves for lanes of 4 and 8 bytes.
+template <class P> constexpr bool has_masked_moves = sizeof(Lane<P>) >= 4 && sizeof(P) >= 16;
+template <class P> CE_HELPER auto as_wide_as(Mask<P> mask) { return convert<decltype(P{} < P{})>(mask); }
+#endif
+
+template <class P, class E> __attribute__((noinline)) P load_lanes(const E* p, Mask<P> mask) {
+  return by_lane<P>(width<P>, [&](int lane) { return mask[lane] ? p[lane] : 0; });
+}
+
+template <class V, class T> CE_HELPER V load_where(const T* p, Mask<V> mask) {
+  typedef Packed<T, V> P;
+  P packed;
+#ifdef CE_MASK_REGISTERS
+  return unpack<V, T>(load_bits<P>(p, mask_bits(mask)));
+#elif defined(CE_MASK_VECTORS)
+  if constexpr (has_masked_moves<P>) {
+    asm("vmaskmovps %1, %2, %0" : "=x"(packed) : "m"(*(const char(*)[sizeof(P)])p), "x"(as_wide_as<P>(mask)));
+    return unpack<V, T>(packed);
+  }
+#endif
+  if (!any(mask)) return V{};
+  // One live lane shows that its page can be read, so a vector that stays within a page is loaded whole.
+  if ((u64)p % 4096 <= 4096 - sizeof(P)) __builtin_memcpy(&packed, p, sizeof packed);
+  else packed = load_lanes<P>((const Lane<P>*)p, mask);
+  return select(mask, unpack<V, T>(packed), V{});
+}
+
 template <class V, class T> CE_HELPER V load(const T* p, int lanes = width<V>) {
-  Packed<T, V> packed{};
+  Packed<T, V> packed;
   if (lanes == width<V>) __builtin_memcpy(&packed, p, sizeof packed);
 #ifdef CE_MASK_REGISTERS
   else packed = load_bits<Packed<T, V>>(p, (1u << lanes) - 1);
 #else
-  else packed = by_lane<Packed<T, V>>(lanes, [&](int lane) { return ((const typename Stored<T>::lane*)p)[lane]; });
+  else return load_where<V>(p, iota<Mask<V>>() < lanes);
 #endif
   return unpack<V, T>(packed);
 }
 
-template <class V, class T> CE_HELPER V load_where(const T* p, Mask<V> mask) {
-#ifdef CE_MASK_REGISTERS
-  return unpack<V, T>(load_bits<Packed<T, V>>(p, mask_bits(mask)));
-#else
-  if (!any(~mask)) return load<V>(p);
-  if (!any(mask)) return V{};
-  const auto* lanes = (const typename Stored<T>::lane*)p;
-  return unpack<V, T>(by_lane<Packed<T, V>>(width<V>, [&](int lane) { return mask[lane] ? lanes[lane] : 0; }));
-#endif
-}
+template <class V> struct Halves { Vector<Lane<V>, width<V> / 2> low, high; };
 
-template <class T, class V> CE_HELPER void store_where(T* p, V x, Mask<V> mask) {
-  const auto packed = pack<T>(x);
-#ifdef CE_MASK_REGISTERS
-  store_bits(p, packed, mask_bits(mask));
-#else
-  for (int lane = 0; lane < width<V>; ++lane)
-    if (mask[lane]) ((typename Stored<T>::lane*)p)[lane] = packed[lane];
-#endif
+// Fewer than all lanes, as a half, a quarter and so on. AVX2's masked store takes dozens of cycles on AMD before Zen 4.
+template <class P> CE_HELPER void store_some(Lane<P>* p, P packed, int lanes) {
+  constexpr int half = width<P> / 2;
+  if constexpr (half == 1) {
+    if (lanes & 1) *p = packed[0];
+  } else {
+    auto [rest, high] = bitcast<Halves<P>>(packed);
+    if (lanes & half) __builtin_memcpy(p, &rest, sizeof rest), p += half, rest = high;
+    store_some(p, rest, lanes);
+  }
 }
 
 template <class T, class V> CE_HELPER void store(T* p, V x, int lanes = width<V>) {
@@ -278,7 +321,24 @@ template <class T, class V> CE_HELPER void store(T* p, V x, int lanes = width<V>
 #ifdef CE_MASK_REGISTERS
   else store_bits(p, packed, (1u << lanes) - 1);
 #else
-  else for (int lane = 0; lane < lanes; ++lane) ((typename Stored<T>::lane*)p)[lane] = packed[lane];
+  else store_some((typename Stored<T>::lane*)p, packed, lanes);
+#endif
+}
+
+template <class T, class V> CE_HELPER void store_where(T* p, V x, Mask<V> mask) {
+  const auto packed = pack<T>(x);
+#ifdef CE_MASK_REGISTERS
+  store_bits(p, packed, mask_bits(mask));
+#else
+  if (!any(~mask)) return store(p, x);
+#ifdef CE_MASK_VECTORS
+  if constexpr (has_masked_moves<Packed<T, V>>) {
+    asm("vmaskmovps %1, %2, %0" : "+m"(*(char(*)[sizeof packed])p) : "x"(packed), "x"(as_wide_as<Packed<T, V>>(mask)));
+    return;
+  }
+#endif
+  for (int lane = 0; lane < width<V>; ++lane)
+    if (mask[lane]) ((typename Stored<T>::lane*)p)[lane] = packed[lane];
 #endif
 }
 
