@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -12,6 +12,7 @@ from compiler.loops import expr as ops
 from compiler.loops.expr import Expr, Real
 from compiler.loops.index import Axis, Indirect, Size, Symbol, atoms_of, hint, product, total
 from compiler.loops.program import Array, Combine, LibraryCall, Operand, Origin, Program
+from compiler.loops.rewrite import Rewriter
 from compiler.schedule.cost import arithmetic_ops
 from compiler.schedule.decisions import Decision
 
@@ -89,6 +90,9 @@ class Store:
     def values(self) -> list[Expr]:
         indirect = (atom.value for atom in atoms_of(self.offset) if isinstance(atom, Indirect))
         return [*indirect, self.mask, self.value]
+
+    def rewritten(self, by: Rewriter) -> Store:
+        return replace(self, offset=by.index(self.offset), value=by.value(self.value), mask=by.value(self.mask))
 
 
 @dataclass(eq=False)

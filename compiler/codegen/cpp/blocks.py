@@ -1,6 +1,6 @@
 """Nested C++ blocks, in which each line goes into the outermost block that has all the loops that it needs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ class Block:
     axes: frozenset[Axis]  # the loop variables that it introduces
     lines: list[str] = field(default_factory=list)
     known: dict[Expr, str] = field(default_factory=dict)  # the values that it has computed
+    pinned: Collection[Expr] = ()  # those that are valid only under its condition, and must not be hoisted
 
 
 class Blocks:
@@ -36,7 +37,7 @@ class Blocks:
 
     def home_of(self, expr: Expr) -> Block:
         for block in reversed(self.stack):
-            if not block.axes.isdisjoint(expr.axes):
+            if not block.axes.isdisjoint(expr.axes) or expr in block.pinned:
                 return block
         return self.stack[0]
 

@@ -15,19 +15,24 @@ LONGEST_KEPT_ROW = 1 << 16
 WORTH_KEEPING = 5
 
 
-def row_values(kernel: Kernel, axis: Axis | None) -> dict[Expr, Sweep]:
+def row_values(kernel: Kernel, axis: Axis | None, columns: int = 1) -> dict[Expr, Sweep]:
     """The dear values that a later sweep needs again, with the sweep that first computes each."""
-    if axis is None or len(kernel.sweeps) < 2 or hint(product(each.extent for each in kernel.inner)) > LONGEST_KEPT_ROW:
+    length = hint(product(each.extent for each in kernel.inner)) * columns
+    if axis is None or len(kernel.sweeps) < 2 or length > LONGEST_KEPT_ROW:
         return {}
+
+    def varies(expr: Expr) -> bool:
+        return axis in expr.axes and not expr.axes.isdisjoint(kernel.inner)
+
     computed: dict[Expr, Sweep] = {}
     kept: dict[Expr, Sweep] = {}
 
     def cost_again(expr: Expr) -> int:
-        parts = [part for part in _down_to([expr], kept.__contains__) if axis in part.axes]
+        parts = [part for part in _down_to([expr], kept.__contains__) if varies(part)]
         return sum(1 if part in kept else _vector_cost(part, axis) for part in parts)
 
     def keep(expr: Expr) -> bool:
-        if expr not in kept and expr in computed and axis in expr.axes and cost_again(expr) >= WORTH_KEEPING:
+        if expr not in kept and expr in computed and varies(expr) and cost_again(expr) >= WORTH_KEEPING:
             kept[expr] = computed[expr]
         return expr in kept
 

@@ -7,21 +7,24 @@ There are three shapes of nest:
 - columns: sweeps over a strip of the vectorised outer loop, with one accumulator for each vector of the strip.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from compiler.codegen.cpp.blocks import Blocks
+from compiler.codegen.cpp.interiors import interiors
 from compiler.codegen.cpp.keep import busiest_later_sweep, column_values, row_values
 from compiler.codegen.cpp.segments import segments
 from compiler.codegen.cpp.template import Template
 from compiler.codegen.cpp.types import STORED, scalar_type
+from compiler.codegen.cpp.usual_sizes import with_usual_sizes
 from compiler.codegen.cpp.values import Values
 from compiler.codegen.cpp.vectorise import Variant, Vectorisation, offset_of, vectorise
 from compiler.loops.build import identity
-from compiler.loops.expr import ELEMENTARY, Expr, Real, reads
+from compiler.loops.expr import ELEMENTARY, Expr, Real, reads, walk
 from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.cost import own_cost
@@ -68,7 +71,7 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
         name = parameters[number] = f"{'s' if is_size else 'x'}{position}"
         declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
     nest = _Nest(kernel, plan, parameters, threads)
-    body = Template.of("\n".join(nest.write(variant.keep_rows)))
+    body = Template.of("\n".join(with_usual_sizes(nest.write(variant.keep_rows), kernel, plan, parameters)))
     each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
     work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
     return KernelText(
@@ -91,7 +94,7 @@ class _Nest:
         if self._plan.axis not in self._kernel.outer:
             self._rows(row_values(self._kernel, self._plan.axis) if keep_rows else {})
         elif self._kernel.inner:
-            self._columns()
+            self._columns(keep_rows)
         else:
             self._pointwise()
         return self._blocks.current.lines
@@ -106,23 +109,66 @@ class _Nest:
             ):
                 self._store(self._kernel.stores)
                 self._prefetch_tiles(across)
-        elif self._task_count(self._others) < self._enough_tasks and hint(axis.extent) > CHUNK:
-            with self._tasks(self._others, axis, CHUNK), self._vectors(axis, "start", "stop"):
-                self._stream()
-        elif pieces := segments(self._kernel, axis, lanes):
+        elif (pair := self._plan.pair_axis) is not None:
+            self._others.remove(pair)
+            halves = [[store.rewritten(Rewriter({pair: k})) for store in self._kernel.stores] for k in (0, 1)]
+            with self._pieces() as limits, self._vectors(axis, *limits):
+                self._compute([*halves[0], *halves[1]])
+                for even, odd in zip(*halves):
+                    self._values.store_pair(even, odd)
+        elif not self._is_cut and (pieces := segments(self._kernel, axis, lanes)):
             with self._tasks(self._others):
                 for start, stop, stores in pieces:
                     limits = self._values.index(start), self._values.index(stop)
                     with self._vectors(axis, *limits, length=stop - start):
                         self._store(stores)
         else:
-            with self._tasks(self._others), self._vectors(axis):
-                self._stream()
+            values = [value for store in self._kernel.stores for value in store.values]
+            with self._pieces() as limits:
+                self._each_vector(values, self._stream, *limits)
 
-    def _stream(self) -> None:
+    @property
+    def _is_cut(self) -> bool:
+        """Whether the other loops of a pointwise kernel give too few tasks."""
+        return self._task_count(self._others) < self._enough_tasks and hint(self._vector_axis.extent) > CHUNK
+
+    @contextmanager
+    def _pieces(self) -> Iterator[tuple[str, str]]:
+        """The tasks of a pointwise kernel, and where its vector loop starts and stops in each."""
+        with self._tasks(self._others, self._vector_axis if self._is_cut else None, CHUNK):
+            yield ("start", "stop") if self._is_cut else ("0", self._values.index(self._vector_axis.extent))
+
+    def _each_vector(
+        self, values: Sequence[Expr], body: Callable[[Rewriter | None], None], start: str, stop: str
+    ) -> None:
+        """A vector loop. `body` is written once for each stretch in which `values` are simpler, and once as it is."""
+        axis, lanes, blocks, index = self._vector_axis, self._plan.lanes, self._blocks, self._values.index
+        stretches = interiors(values, axis, lanes, self._kernel.points)
+        if not stretches:
+            with self._vectors(axis, start, stop):
+                body(None)
+            return
+        names, everywhere = [], set(self._kernel.exprs)
+        for each in stretches:
+            names.append(name := self._values.new_name("inside"))
+            holds = " && ".join(f"{index(other)} >= 0" for other in each.others) or "true"
+            blocks.line(f"const Stretch<{lanes}> {name}({holds}, {index(each.low)}, min({index(each.high)}, {stop}));")
+        with blocks.nested(f"for (i64 {axis} = {start};; {axis} += {lanes}) {{"):
+            for name, each in zip(names, stretches):
+                with blocks.nested(f"for (; {name}.has({axis}); {axis} += {lanes}) {{", [axis]) as block:
+                    block.pinned = set(walk([each.rewriter.value(value) for value in values])) - everywhere
+                    body(each.rewriter)
+            blocks.line(f"if ({axis} >= {stop}) break;")
+            with blocks.nested("{", [axis]):
+                blocks.line(f"const int lanes = min({stop} - {axis}, {lanes});")
+                self._values.lanes = "lanes"
+                body(None)
+                self._values.lanes = ""
+
+    def _stream(self, rewriter: Rewriter | None) -> None:
         """An elementary function fills the reorder window, so the loads behind it start too late to hide a miss."""
         kernel = self._kernel
-        self._store(kernel.stores)
+        self._store([store.rewritten(rewriter) for store in kernel.stores] if rewriter else kernel.stores)
         if kernel.points >= STREAMED_POINTS and any(expr.op in ELEMENTARY for expr in kernel.exprs if expr.axes):
             for load in kernel.loads:
                 (offset,) = load.detail.coords
@@ -186,35 +232,49 @@ class _Nest:
 
     def _rows(self, keep: dict[Expr, Sweep]) -> None:
         kernel, axis, values = self._kernel, self._plan.axis, self._values
-        kept = {expr: (values.new_name("row"), sweep) for expr, sweep in keep.items()}
-        for expr, (name, _) in kept.items():
-            slots = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
-            self._blocks.line(f"Row<{values.vector_type(expr.dtype)}> {name}({values.index(slots)});")
+        steps = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
+        kept = self._declare_rows(keep, steps)
         busiest = busiest_later_sweep(kernel) if axis and kernel.outer else None
         with self._tasks(self._others):
             for sweep in kernel.sweeps:
                 names = self._start(sweep, "")
                 if kept:
-                    self._blocks.line(f"{'i64 ' if sweep is kernel.sweeps[0] else ''}slot = 0;")
-                with self._loops([each for each in kernel.inner if each is not axis]), self._vectors(axis):
-                    earlier = kernel.sweeps[: kernel.sweeps.index(sweep)]
-                    self._blocks.current.known |= {
-                        expr: f"{name}[slot]" for expr, (name, first) in kept.items() if first in earlier
-                    }
-                    for expr, (name, first) in kept.items():
-                        if first is sweep:
-                            self._blocks.line(f"{name}[slot] = {values.value(expr)};")
-                    self._step(sweep, names)
-                    if sweep is busiest:
-                        self._prefetch_next_row()
-                    if kept:
-                        self._blocks.line("++slot;")
+                    self._blocks.line("slot = 0;")
+                with self._loops([each for each in kernel.inner if each is not axis]):
+                    if axis is not None and len(kernel.sweeps) == 1:
+                        body = partial(self._step, sweep, names)
+                        self._each_vector(sweep.values, body, "0", values.index(axis.extent))
+                    else:
+                        with self._vectors(axis), self._keeping(kept, sweep):
+                            self._step(sweep, names)
+                            if sweep is busiest:
+                                self._prefetch_next_row()
                 for accumulator, name in names.items():
                     if not accumulator.running:
                         self._blocks.current.known[accumulator.result] = total = values.new_name("t")
                         kind = scalar_type(accumulator.value.dtype)
                         self._blocks.line(f"const {kind} {total} = {name}.{'fold' if axis else 'value'}();")
             self._store(kernel.stores)
+
+    def _declare_rows(self, keep: dict[Expr, Sweep], slots: Size) -> dict[Expr, tuple[str, Sweep]]:
+        kept = {expr: (self._values.new_name("row"), sweep) for expr, sweep in keep.items()}
+        for expr, (name, _) in kept.items():
+            self._blocks.line(f"Row<{self._values.vector_type(expr.dtype)}> {name}({self._values.index(slots)});")
+        if kept:
+            self._blocks.line("i64 slot;")
+        return kept
+
+    @contextmanager
+    def _keeping(self, kept: dict[Expr, tuple[str, Sweep]], sweep: Sweep) -> Iterator[None]:
+        """Around one step of a sweep: read the values that earlier sweeps have kept, and keep its own."""
+        earlier = self._kernel.sweeps[: self._kernel.sweeps.index(sweep)]
+        self._blocks.current.known |= {expr: f"{name}[slot]" for expr, (name, by) in kept.items() if by in earlier}
+        for expr, (name, by) in kept.items():
+            if by is sweep:
+                self._blocks.line(f"{name}[slot] = {self._values.value(expr)};")
+        yield
+        if kept:
+            self._blocks.line("++slot;")
 
     def _prefetch_next_row(self) -> None:
         """Only the first sweep reads new memory, so without this the bus would idle through the others."""
@@ -224,7 +284,7 @@ class _Nest:
             if not load.children and step not in (0, None) and stride_along(offset, self._vector_axis) == 1:
                 self._prefetch(load.detail.source, offset + step, into_l2=True)
 
-    def _columns(self) -> None:
+    def _columns(self, keep_rows: bool) -> None:
         kernel, axis, values, lanes = self._kernel, self._vector_axis, self._values, self._plan.lanes
         vectors = max(1, -(-hint(axis.extent) // lanes))
         strips = -(-vectors // WIDEST_STRIP)
@@ -234,6 +294,8 @@ class _Nest:
         if self._plan.tile_axis is not None:
             width = 1  # each lane is a stream of its own, and the prefetchers follow only so many
         slot = ONLY_SLOT if width == 1 else f"[(u64)({axis} - start) / {lanes}]"
+        keep = row_values(kernel, axis, width * lanes) if keep_rows and self._plan.tile_axis is None else {}
+        kept = self._declare_rows(keep, product(each.extent for each in kernel.inner) * width)
         with self._tasks(self._others, axis, width * lanes):
             task = self._blocks.current
             for sweep in kernel.sweeps:
@@ -246,7 +308,9 @@ class _Nest:
                             self._blocks.line(f"{name}{slot} = {values.value(expr)};")
                     task.known |= {expr: name + slot for expr, name in columns.items()}
                 names = self._start(sweep, slot)
-                with self._down_the_strip(sweep):
+                if kept:
+                    self._blocks.line("slot = 0;")
+                with self._down_the_strip(sweep), self._keeping(kept, sweep):
                     self._step(sweep, names)
                 task.known |= {each.result: f"{name}.value()" for each, name in names.items() if not each.running}
             if kernel.stores:
@@ -287,22 +351,25 @@ class _Nest:
             self.named[name] = accumulator.result
         return names
 
-    def _step(self, sweep: Sweep, names: dict[Accumulator, str]) -> None:
+    def _step(self, sweep: Sweep, names: dict[Accumulator, str], rewriter: Rewriter | None = None) -> None:
         values = self._values
         for accumulator, name in names.items():
-            value = values.vector(accumulator.value)
+            value = values.vector(rewriter.value(accumulator.value) if rewriter else accumulator.value)
             if values.lanes and self._plan.axis in self._kernel.inner:
                 empty = values.vector(identity(accumulator.combine, accumulator.value.dtype))
                 value = f"padded({value}, {values.lanes}, {empty})"
             self._blocks.line(f"{name}.add({value});")
             if accumulator.running:
                 self._blocks.current.known[accumulator.result] = f"{name}.value()"
-        self._store(sweep.stores)
+        self._store([store.rewritten(rewriter) for store in sweep.stores] if rewriter else sweep.stores)
 
-    def _store(self, stores: Sequence[Store]) -> None:
+    def _compute(self, stores: Sequence[Store]) -> None:
         for store in stores:
             for value in store.values:
                 self._values.value(value)
+
+    def _store(self, stores: Sequence[Store]) -> None:
+        self._compute(stores)
         for store in stores:
             self._values.store(store)
 

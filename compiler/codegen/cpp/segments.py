@@ -1,7 +1,6 @@
 """Cuts the vector loop of a concatenation where its pieces meet, so that each part runs with no mask."""
 
 import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 from compiler.loops import expr as ops
@@ -40,14 +39,5 @@ def segments(kernel: Kernel, axis: Axis, lanes: int) -> list[Segment]:
             test: ops.TRUE if step * start + constant >= 0 else ops.FALSE for test, (step, constant) in tests.items()
         }
         rewriter = Rewriter({}).assuming(known)
-        stores = [
-            replace(
-                store,
-                offset=rewriter.index(store.offset),
-                value=rewriter.value(store.value),
-                mask=rewriter.value(store.mask),
-            )
-            for store in kernel.stores
-        ]
-        found.append(Segment(start, stop, stores))
+        found.append(Segment(start, stop, [store.rewritten(rewriter) for store in kernel.stores]))
     return found

@@ -95,6 +95,12 @@ class Values:
         always = store.mask is ops.TRUE or self.varies(store.mask)
         self._blocks.line(line if always else f"if ({self.value(store.mask)}) {line}")
 
+    def store_pair(self, even: Store, odd: Store) -> None:
+        start = f"{self._parameters[even.buffer]} + {self.index(even.offset)}"
+        self._blocks.line(
+            f"store_alternately({start}, {self.vector(even.value)}, {self.vector(odd.value)}{self._tail});"
+        )
+
     def _present_value(self, store: Store) -> Expr:
         """What the element holds now. It changes as the loops run, so unlike a read it is never hoisted."""
         loops = frozenset(axis for block in self._blocks.stack for axis in block.axes)
@@ -176,6 +182,8 @@ class Values:
         if stride == 1:
             whole = f"load<{kind}>({pointer} + {self.index(offset)}{self._tail})"
             return f"{self._known(mask)} ? {whole} : {kind}{{}}" if mask else whole
+        if stride in SHORT_STRIDES and not mask:
+            return f"load_strided<{kind}, {stride}>({pointer} + {self.index(offset)}{self._tail})"
         if stride == -1 or stride in SHORT_STRIDES:
             function = f"load_backwards<{kind}>" if stride == -1 else f"load_strided<{kind}, {stride}>"
             return f"{function}({pointer} + {self.index(offset)}, {self._live(mask or ops.TRUE)})"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler.loops.expr import Expr
+from compiler.loops.expr import TRUE, Expr
 from compiler.loops.index import (
     Apply,
     Axis,
@@ -38,6 +38,7 @@ class Vectorisation:
     bits: int = 0
     tile_axis: Axis | None = None  # the loop along which `tiled` are adjacent in memory
     tiled: tuple[Expr | Store, ...] = ()
+    pair_axis: Axis | None = None  # a loop of two turns, whose results are interleaved in registers
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,21 @@ def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisat
     vectors += [store.value for store in kernel.all_stores if axis in axes_of(store.offset)]
     vectors += [accumulator.value for sweep in kernel.sweeps for accumulator in sweep.accumulators]
     lanes = vector_bytes // max([4, *(vector.dtype.itemsize for vector in vectors)])
-    yield Vectorisation(axis, lanes, 8 * vector_bytes)
+    yield Vectorisation(axis, lanes, 8 * vector_bytes, pair_axis=_pair_axis(kernel, axis))
     if axis in kernel.inner or kernel.scatters:
         return
     accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
     for across in kernel.inner[-1:] if _is_scan(kernel) else kernel.inner or kernel.outer:
         if tiled := tuple(each for each in accesses if _suits_a_tile(each, axis, across)):
             yield Vectorisation(axis, lanes, 8 * vector_bytes, across, tiled)
+
+
+def _pair_axis(kernel: Kernel, axis: Axis) -> Axis | None:
+    last = kernel.outer[-1] if kernel.outer and not kernel.inner and not kernel.scatters else None
+    if last is None or last.extent != 2:
+        return None
+    steps = {(stride_along(each.offset, axis), stride_along(each.offset, last), each.combine) for each in kernel.stores}
+    return last if steps == {(2, 1, None)} and all(each.mask is TRUE for each in kernel.stores) else None
 
 
 def _is_scan(kernel: Kernel) -> bool:

@@ -43,25 +43,36 @@ template <class V, int S, int C = 0, class T> CE_HELPER V load_strided(const T* 
 #endif
 }
 
-template <int D> struct Swapped { static constexpr int at(int k, int) { return k ^ D; } };
+// The same for the first `lanes`. A whole vector needs no masks: its last chunk is moved back to end where it does.
+template <int S, int First> struct FromStart {
+  static constexpr int at(int k, int n) { return k * S >= First && k * S < First + n ? n + k * S - First : k; }
+};
+struct EvensThenOdds { static constexpr int at(int k, int n) { return k / 4 * 4 + k % 2 * 2 + (k & 2 ? n + 1 : 0); } };
+struct MiddlePairsSwapped { static constexpr int at(int k, int) { return k / 2 == 1 ? k + 2 : k / 2 == 2 ? k - 2 : k; } };
 
-// The least of the lanes, in every lane.
-template <int D = 1, class M> CE_HELPER M least(M x) {
-  if constexpr (D == width<M>) return x;
-  else return least<2 * D>(minimum(x, shuffled<Swapped<D>>(x, x)));
+template <class V, int S, int C = 0, class T> CE_HELPER V load_strided(const T* p, int lanes = width<V>, V found = V{}) {
+  constexpr int N = width<V>, last = (N - 1) * S + 1 - N, first = C * N < last ? C * N : last;
+  if (lanes != N) return load_strided<V, S>(p, iota<Mask<V>>() < lanes);
+  if constexpr (S == 2 && sizeof(V) == 32 && N == 8) {  // two instructions, where the general way takes three
+    found = shuffled<EvensThenOdds>(load<V>(p), load<V>(p + last));
+    asm("" : "+x"(found));
+    return shuffled<MiddlePairsSwapped>(found, found);
+  } else {
+    found = shuffled<FromStart<S, first>>(found, load<V>(p + first));
+    if constexpr (first == last) return found;
+    else return load_strided<V, S, C + 1>(p, N, found);
+  }
 }
 
-// p[offsets[lane]]. Resampling and padding ask for elements that lie close together: two loads and a permute do.
+// p[offsets[lane]]. Resampling asks for elements that lie just after the first: two loads and a permute do.
 template <class V, class T> CE_HELPER V gather(const T* p, Mask<V> offsets, Mask<V> mask) {
 #if defined(__AVX2__) && !defined(__clang__)
-  typedef Mask<V> M;
   constexpr int N = width<V>;
-  const M low = least(select(mask, offsets, splat<M>(0x7fffffff))), within = (offsets - low) & mask;
-  if (!any((Vector<u32, N>)within >= 2 * N) && any(mask)) {
-    const M last = -least(-within);
-    const V first = load_where<V>(p + low[0], iota<M>() <= last);
-    const V second = load_where<V>(p + low[0] + N, iota<M>() + N <= last);
-    return select(mask, __builtin_shuffle(first, second, convert<decltype(first < second)>(within)), V{});
+  const T* const first = p + offsets[0];
+  const Mask<V> within = (offsets - offsets[0]) & mask;
+  if (mask[0] && !any((within & -2 * N) != 0) && within_a_page(first, 2 * N * sizeof(T))) {
+    const V low = load<V>(first), high = load<V>(first + N);
+    return select(mask, __builtin_shuffle(low, high, convert<decltype(low < high)>(within)), V{});
   }
 #endif
   return load_each<V>(p, offsets, mask);
@@ -70,6 +81,11 @@ template <class V, class T> CE_HELPER V gather(const T* p, Mask<V> offsets, Mask
 template <class T, class V> CE_HELPER void store_alternate(T* p, V x, Mask<V> mask) {
   store_where(p, shuffled<LowHalves>(x, x), shuffled<LowHalves>(mask, Mask<V>{}));
   store_where(p + width<V>, shuffled<HighHalves>(x, x), shuffled<HighHalves>(mask, Mask<V>{}));
+}
+
+template <class T, class V> CE_HELPER void store_alternately(T* p, V even, V odd, int lanes = width<V>) {
+  store(p, shuffled<LowHalves>(even, odd), min(2 * lanes, width<V>));
+  store(p + width<V>, shuffled<HighHalves>(even, odd), max(2 * lanes - width<V>, 0));
 }
 
 // p[0], p[-1], p[-2], ... in the lanes of `mask`.

@@ -67,6 +67,13 @@ template <int N, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body 
   }
 }
 
+// The places at which a whole vector lies within [low, high), if that `exists`.
+template <int N> struct Stretch {
+  i64 low, places;
+  CE_INLINE Stretch(bool exists, i64 low, i64 high) : low(low), places(exists ? max(0, high - low - N + 1) : 0) {}
+  CE_INLINE bool has(i64 i) const { return (u64)(i - low) < (u64)places; }
+};
+
 // A vector made one lane at a time, for gathers and for indices that divide.
 template <class V, class Element> CE_HELPER V by_lane(int lanes, Element element) {
   Lane<V> each[width<V>] = {};
@@ -268,6 +275,9 @@ template <class P> constexpr bool has_masked_moves = sizeof(Lane<P>) >= 4 && siz
 template <class P> CE_HELPER auto as_wide_as(Mask<P> mask) { return convert<decltype(P{} < P{})>(mask); }
 #endif
 
+// If so, and one of these bytes may be read, then reading them all cannot fault.
+CE_HELPER bool within_a_page(const void* p, u64 bytes) { return (u64)p % 4096 <= 4096 - bytes; }
+
 template <class P, class E> __attribute__((noinline)) P load_lanes(const E* p, Mask<P> mask) {
   return by_lane<P>(width<P>, [&](int lane) { return mask[lane] ? p[lane] : 0; });
 }
@@ -284,8 +294,7 @@ template <class V, class T> CE_HELPER V load_where(const T* p, Mask<V> mask) {
   }
 #endif
   if (!any(mask)) return V{};
-  // One live lane shows that its page can be read, so a vector that stays within a page is loaded whole.
-  if ((u64)p % 4096 <= 4096 - sizeof(P)) __builtin_memcpy(&packed, p, sizeof packed);
+  if (within_a_page(p, sizeof(P))) __builtin_memcpy(&packed, p, sizeof packed);
   else packed = load_lanes<P>((const Lane<P>*)p, mask);
   return select(mask, unpack<V, T>(packed), V{});
 }
