@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
 from collections import OrderedDict, defaultdict
-from types import MappingProxyType
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from compiler.bytecode import operations
-from compiler.bytecode.instructions import NULL
+from compiler.bytecode.instructions import DONE, NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.tracer.breaks import Break
 from compiler.tracer.outside import EVERYTHING, Known, viewed
-from compiler.tracer.plain import as_key, natively
+from compiler.tracer.plain import as_key, key_in, natively
 from compiler.tracer.registry import methods, model, model_each
-from compiler.tracer.values import DICT_VIEWS, Variable, is_constant
+from compiler.tracer.values import DICT_VIEWS, Identity, Variable, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -54,6 +57,8 @@ def raw_keys(mapping: Any) -> list:
 def get(tracer: Tracer, mapping: Any, key: Any) -> Any:
     """The value at `key`, or NULL."""
     mapping, known = _unwrap(tracer, mapping)
+    if type(key) is not str:
+        key = key_in(tracer, mapping, key)
     if known is None:
         return dict.get(mapping, key if type(key) is str else as_key(tracer, key), NULL)
     outside = tracer.outside
@@ -64,8 +69,10 @@ def get(tracer: Tracer, mapping: Any, key: Any) -> Any:
         known.touched.add(key)
         if key in known.writes:
             return known.writes[key]
-        if type(key) is not str and not outside.has_source(key):
-            return NULL  # an object that the trace has made
+        if type(key) is not str and not outside.has_source(key) and not _equals_by_value(key):
+            if not _holds_new_object(tracer, key):
+                raise Break("object", "a key that is made here from objects")
+            return NULL
     key_source, kind = outside.source_of(key), type(mapping)
     real = (kind if kind is MappingProxyType else dict).get(mapping, outside.real_of(key), NULL)
     if kind is dict or kind is OrderedDict or kind is MappingProxyType:
@@ -74,6 +81,22 @@ def get(tracer: Tracer, mapping: Any, key: Any) -> Any:
             return NULL
         return outside.load(outside.sources.item(known.source, key_source), real)
     return outside.load(outside.sources.entry(known.source, key_source), real)
+
+
+def _equals_by_value(key: Any) -> bool:
+    """Whether a key that the trace has made could equal one from outside."""
+    if issubclass(type(key), tuple):
+        return all(is_constant(item) or _equals_by_value(item) for item in tuple.__iter__(key))
+    return dataclasses.is_dataclass(key) and type(key).__hash__ is not object.__hash__
+
+
+def _holds_new_object(tracer: Tracer, key: Any) -> bool:
+    """Whether a key is, or holds, an object that the trace has made and that equals only itself."""
+    if issubclass(type(key), tuple):
+        return any(_holds_new_object(tracer, item) for item in tuple.__iter__(key))
+    if type(key) is Identity:
+        return _holds_new_object(tracer, key.target)
+    return type(key) is not MethodType and not tracer.outside.has_source(key) and not _equals_by_value(key)
 
 
 def has(tracer: Tracer, mapping: Any, key: Any) -> bool:
@@ -89,6 +112,7 @@ def has(tracer: Tracer, mapping: Any, key: Any) -> bool:
 def put(tracer: Tracer, mapping: Any, key: Any, value: Any, commit: bool = True) -> None:
     """Set the value at `key`. NULL deletes it, and the caller has made sure that it is there."""
     known, base = tracer.outside.known.get(id(mapping)), _base(mapping)
+    key = key_in(tracer, mapping, key)
     if known and type(key) is Variable and value is not NULL and not known.source.is_scope:
         known.blind.append((key, value))  # a table that is only filled must not make each key a recompile
         known.touched.add(EVERYTHING)
@@ -178,18 +202,24 @@ def _numbered_pairs(tracer: Tracer, mapping: Any) -> list[tuple[Any, Any]]:
     return [(number, get(tracer, mapping, number)) for number in numbers]
 
 
-def pairs_from(tracer: Tracer, source: Any) -> list[tuple[Any, Any]]:
+def pairs_from(tracer: Tracer, source: Any) -> Iterable[tuple[Any, Any]]:
     """What `dict(source)` would hold."""
     if type(source) in KINDS:
         return pairs(tracer, source)
     if tracer.call(hasattr, source, "keys"):
         names = tracer.items_of(tracer.call(tracer.call(getattr, source, "keys")))
         return [(name, tracer.call(operator.getitem, source, name)) for name in names]
-    items = tracer.items_of(source)
-    try:
-        return [tracer.call(operations.unpack, pair, 2) for pair in items]
-    except Raised:
-        raise Break("op-error", "a dict is made from something other than pairs") from None
+    return _each_pair(tracer, tracer.call(iter, source))
+
+
+def _each_pair(tracer: Tracer, iterator: Any) -> Iterator[tuple[Any, Any]]:
+    """One at a time, since the code that makes a pair may look at the dict that they go into."""
+    while (pair := tracer.finish(tracer.advance(iterator, None))) is not DONE:
+        try:
+            unpacked = tracer.call(operations.unpack, pair, 2)
+        except Raised:
+            raise Break("op-error", "a dict is made from something other than pairs") from None
+        yield unpacked
 
 
 @model(*methods(KINDS, "__getitem__"))
@@ -266,7 +296,7 @@ def _setdefault(tracer: Tracer, mapping: Any, key: Any, default: Any = None) -> 
 
 @model(*methods((dict, OrderedDict), "update", "__init__"))
 def update(tracer: Tracer, mapping: Any, source: Any = NULL, /, **keywords: Any) -> None:
-    for key, value in ([] if source is NULL else pairs_from(tracer, source)) + list(keywords.items()):
+    for key, value in itertools.chain(() if source is NULL else pairs_from(tracer, source), keywords.items()):
         _store(tracer, mapping, key, value)
 
 

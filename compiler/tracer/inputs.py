@@ -115,6 +115,12 @@ class Inputs:
             if real.shape[dim] > 1 and stride:
                 extents[stride * real.shape[dim]] = tensor.strides[dim] * tensor.shape[dim]
 
+    def guard_sharing(self, tensors: list[TensorInput]) -> None:
+        outside, sources = self._tracer.outside, self._tracer.outside.sources
+        together = sources.gather([tensor.source for tensor in tensors])
+        source = sources.apply(shared_memory, together, label="the inputs that share memory")
+        outside.guard(Check.EQUAL, source, shared_memory([tensor.real for tensor in tensors]), "aliasing")
+
     def guard_memory(self, tensors: list[TensorInput], written: list[TensorInput], uses_offsets: bool) -> None:
         """Guard what matters only to a graph that writes to its inputs, or that addresses their storage."""
         outside, sources = self._tracer.outside, self._tracer.outside.sources
@@ -122,9 +128,7 @@ class Inputs:
             if tensor.real.requires_grad:
                 outside.guard_value(sources.attribute(tensor.source, "is_leaf"), tensor.real.is_leaf, "requires_grad")
         if written and len(tensors) > 1:
-            together = sources.gather([tensor.source for tensor in tensors])
-            source = sources.apply(shared_memory, together, label="the inputs that share memory")
-            outside.guard(Check.EQUAL, source, shared_memory([tensor.real for tensor in tensors]), "aliasing")
+            self.guard_sharing(tensors)
         if uses_offsets:
             for tensor in tensors:
                 offset = sources.derive(

@@ -89,10 +89,9 @@ def _may_be_read(tracer: Tracer, node: fx.Node, from_buffers: bool) -> bool:
 
 
 def _is_steady(tracer: Tracer, buffer: GraphInput) -> bool:
-    profile, recorder = tracer.settings.profile, tracer.recorder
-    if any(item.source.passed and item.memory in recorder.writers for item in recorder.inputs):
-        return False  # at a later call, that argument could be a view of the buffer
-    return not profile.changed(buffer.source, _bytes_of(buffer.real), "values") or _may_specialise(tracer)
+    return not tracer.settings.profile.changed(buffer.source, _bytes_of(buffer.real), "values") or _may_specialise(
+        tracer
+    )
 
 
 def _may_specialise(tracer: Tracer) -> bool:
@@ -102,6 +101,8 @@ def _may_specialise(tracer: Tracer) -> bool:
 
 def _guard_values(tracer: Tracer, buffer: GraphInput) -> None:
     outside, source = tracer.outside, buffer.source
+    if written := [item for item in tracer.recorder.inputs if item.memory in tracer.recorder.writers]:
+        tracer.inputs.guard_sharing([item.tensor for item in (buffer, *written) if item.tensor])
     if buffer.real.numel() == 1:
         number = outside.sources.derive("{0}.item()", (source,), f"{source.label}.item()")
         outside.guard_value(number, buffer.real.item(), "value")
@@ -112,7 +113,7 @@ def _guard_values(tracer: Tracer, buffer: GraphInput) -> None:
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
-    return tensor.detach().flatten().clone().view(torch.uint8).numpy().tobytes()
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
 
 
 def _has_bytes(tensor: torch.Tensor, contents: bytes) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -15,12 +16,13 @@ from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.machine import Raised
 from compiler.guards.sources import name_of
 from compiler.tracer.breaks import Break
-from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant
+from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, base_of, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
-_COPIED = (list, tuple, set, frozenset, collections.deque, torch.Size)
+_LOWEST_ADDRESS = 1 << 16
+_COPIED = (list, tuple, set, frozenset, torch.Size)
 
 
 class NotPlain(Exception):
@@ -45,6 +47,8 @@ def plain(tracer: Tracer, value: Any) -> Any:
         return value
     if kind is Variable or kind is torch.SymInt:
         return tracer.numbers.fix(value)
+    if kind is collections.deque:
+        return kind(plain(tracer, tracer.items_of(value)), plain(tracer, tracer.call(getattr, value, "maxlen")))
     if kind in _COPIED:
         return kind([plain(tracer, item) for item in tracer.items_of(value)])
     if kind is dict or kind is collections.OrderedDict:
@@ -92,10 +96,47 @@ def as_key(tracer: Tracer, key: Any) -> Any:
     if issubclass(kind, tuple) and type(hasher) is not FunctionType:
         items: Sequence[Any] = [as_key(tracer, item) for item in tuple.__iter__(key)]
         return key if all(new is old for new, old in zip(items, key)) else tuple(items)
+    if type(hasher) is FunctionType and _is_record_of_constants(tracer, key):
+        return key
     if type(hasher) is FunctionType and not issubclass(kind, enum.Enum):
         raise Break("object", f"using a {kind.__name__}, which defines __hash__, as a key")
     tracer.outside.identity_matters(key)
     return key
+
+
+def key_in(tracer: Tracer, container: Any, key: Any) -> Any:
+    """`key`, or the number behind it if it is a result of `id` and the container may hold such numbers."""
+    if type(key) is tuple and any(type(item) is Identity for item in key):
+        return tuple(tracer.numbers.fix(key_in(tracer, container, item)) for item in key)
+    if type(key) is not Identity or not tracer.outside.has_source(key.target):
+        return key
+    base = base_of(container, (dict, set, frozenset))
+    if id(container) in tracer.outside.known or (base and any(map(_is_address, base.__iter__(container)))):
+        return tracer.outside.read_again(id, key.target)
+    return key
+
+
+def _is_address(key: Any) -> bool:
+    return any(map(_is_address, key)) if type(key) is tuple else type(key) is int and key >= _LOWEST_ADDRESS
+
+
+def _is_record_of_constants(tracer: Tracer, key: Any) -> bool:
+    """Whether `key` is a frozen dataclass whose generated hash and equality can run natively. Guards its fields."""
+    kind = type(key)
+    if not getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
+        return False
+    methods = [tracer.lookup(kind, name) for name in ("__hash__", "__eq__")]
+    if not all(type(method) is FunctionType and method.__code__.co_filename == "<string>" for method in methods):
+        return False
+    is_new = id(key) not in tracer.outside.known
+    try:
+        for field in dataclasses.fields(key):
+            value = tracer.call(getattr, key, field.name)
+            if not is_constant(plain(tracer, value)) or (is_new and not is_constant(value)):
+                return False
+    except NotPlain:
+        return False
+    return True
 
 
 def as_index(tracer: Tracer, index: Any) -> Any:

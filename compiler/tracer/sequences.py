@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.bytecode import operations
+from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
+from compiler.tracer import standins
 from compiler.tracer.outside import EVERYTHING, Known
-from compiler.tracer.plain import as_index, as_key, natively
+from compiler.tracer.plain import as_index, as_key, key_in, natively
 from compiler.tracer.registry import methods, model, model_each
 from compiler.tracer.values import SEQUENCES, Variable, base_of, is_constant
 
@@ -129,13 +131,16 @@ def _setitem(method: Any, tracer: Tracer, sequence: Any, index: Any, value: Any)
 
 
 @model_each(*methods(ORDERED, "extend", "extendleft"))
-def _extend(method: Any, tracer: Tracer, sequence: Any, iterable: Any) -> None:
-    mutate(tracer, method, sequence, tracer.items_of(iterable))
+def _extend(method: Any, tracer: Tracer, sequence: Any, iterable: Any) -> Any:
+    if tracer.lookup(tracer.type_of(iterable), "__next__") is NULL:
+        return mutate(tracer, method, sequence, tracer.items_of(iterable))
+    append = getattr(method.__objclass__, method.__name__.replace("extend", "append"))
+    return tracer.interpret(standins.append_each, (append, sequence, iterable), {})
 
 
 @model_each(*methods(ORDERED, "__iadd__"))
 def _add_in_place(method: Any, tracer: Tracer, sequence: Any, iterable: Any) -> Any:
-    _extend(method.__objclass__.extend, tracer, sequence, iterable)
+    tracer.finish(_extend(method.__objclass__.extend, tracer, sequence, iterable))
     return sequence
 
 
@@ -282,20 +287,19 @@ def _make_set(kind: type, tracer: Tracer, iterable: Any = ()) -> Any:
 
 @model(*methods(SETS, "__contains__"))
 def _has_member(tracer: Tracer, members: Any, value: Any) -> bool:
-    known = _from_outside(tracer, members)
-    if known and type(members) is set and not known.written and is_constant(value):
+    known, value = _from_outside(tracer, members), key_in(tracer, members, value)
+    if known and type(members) is set and not known.written and (is_constant(value) or type(value) is Variable):
         known.touched.add(EVERYTHING)
-        tracer.outside.guard(
-            Check.HAS if value in members else Check.LACKS, known.source, tracer.outside.source_of(value)
-        )
-        return value in members
+        is_member = tracer.outside.real_of(value) in members
+        tracer.outside.guard(Check.HAS if is_member else Check.LACKS, known.source, tracer.outside.source_of(value))
+        return is_member
     held = storage(tracer, members)
     return base_of(held, SETS).__contains__(held, as_key(tracer, value))
 
 
 @model_each(set.add, set.discard, set.remove)
 def _mutate_member(method: Any, tracer: Tracer, members: Any, value: Any) -> None:
-    mutate(tracer, method, members, as_key(tracer, value))
+    mutate(tracer, method, members, as_key(tracer, key_in(tracer, members, value)))
 
 
 _SET_WRITERS = ("__init__", "update", "difference_update", "intersection_update", "symmetric_difference_update")

@@ -140,6 +140,11 @@ def drain(iterable: Any, kind: type) -> Any:
     return items if kind is list else kind(items)
 
 
+def append_each(append: Any, sequence: Any, iterator: Iterator) -> None:
+    for item in iterator:
+        append(sequence, item)
+
+
 def next_or_done(iterator: Any) -> Any:
     try:
         return type(iterator).__next__(iterator)
@@ -292,9 +297,22 @@ def _check_ended(iterators: list, ended: int) -> None:
 
 @stands_for(builtins.map)
 def _map(function: Any, first: Any, /, *others: Any, strict: bool = False) -> Iterator:
-    if others:
-        return (function(*items) for items in zip(first, *others, strict=strict))
-    return (function(item) for item in first)
+    return _Mapped(function, zip(first, *others, strict=strict) if others else iter(first), bool(others))
+
+
+class _Mapped:
+    """Unlike a generator, it lets the function's StopIteration through, and goes on after any other exception."""
+
+    __slots__ = ("function", "items", "spreads")
+
+    def __init__(self, function: Any, items: Iterator, spreads: bool) -> None:
+        self.function, self.items, self.spreads = function, items, spreads
+
+    def __iter__(self) -> "_Mapped":
+        return self
+
+    def __next__(self) -> Any:
+        return self.function(*next(self.items)) if self.spreads else self.function(next(self.items))
 
 
 @stands_for(builtins.filter)

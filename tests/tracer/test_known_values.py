@@ -146,3 +146,12 @@ def test_operator_with_an_array_follows_numpy():
     assert_one_graph(compare(function))
     compare(lambda x: (x > np.zeros(3), x * np.arange(3)))
     compare(function, lambda: (torch.ones(3, requires_grad=True),))
+
+
+def test_buffer_that_becomes_an_alias_of_a_written_one_is_read_again():
+    module = nn.Module()
+    module.first, module.second = torch.zeros(()), torch.zeros(())
+    fast = compiler.compile(lambda: module.first.add_(1) + module.second.item(), backend="eager")
+    assert fast() == 1
+    module.second = module.first.zero_()
+    assert fast() == 2

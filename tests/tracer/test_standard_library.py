@@ -2,7 +2,9 @@
 
 import bisect
 import collections
+import contextlib
 import copy
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -29,6 +31,38 @@ class Settings(dict):
 class Box(typing.Generic[Item]):
     def __init__(self, item):
         self.item = item
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    row: int
+    kind: str = "a"
+
+
+Point = collections.namedtuple("Point", "row column")
+CELL = Cell(1)
+GAINS = {Cell(1): 2.0, Point(1, 2): 3.0, (Cell(2), 1): 4.0}
+
+
+def records_as_keys(x):
+    table = {Cell(1): x * GAINS[Cell(1)] + GAINS[CELL], Cell(2): GAINS[Point(1, 2)] * GAINS[Cell(2), 1]}
+    return table[CELL], table, Cell(3) in GAINS, len({Cell(1), CELL}), Cell(1) in set(GAINS)
+
+
+def containers_grow_as_items_come(x):
+    items, table = [1], {}
+    items.extend(len(items) for _ in range(2))
+    table.update((key, len(table)) for key in "ab")
+    with contextlib.suppress(ZeroDivisionError):
+        items.extend(1 // divisor for divisor in (1, 0))
+    return x + 1, items, table, str(collections.deque(items, 2))
+
+
+def map_is_no_generator(x):
+    quotients = map(divmod, [1, 1], [0, 1])
+    with contextlib.suppress(ZeroDivisionError):
+        next(quotients)
+    return x + 1, list(quotients), list(map(next, [iter([1]), iter([])]))
 
 
 def heaps_and_bisection(x):
@@ -90,6 +124,7 @@ def evaluated_text(x):
     [
         heaps_and_bisection, sum_adds_each_item_as_it_comes, groups_end_when_the_next_is_taken, reversed_list_is_live,
         containers_may_not_grow_in_a_loop, attributes_that_are_items, copies_and_generics, evaluated_text,
+        records_as_keys, containers_grow_as_items_come, map_is_no_generator,
     ],
 )  # fmt: skip
 def test_is_one_graph(function):
@@ -160,3 +195,16 @@ def test_dict_that_is_filled_under_changing_keys_causes_no_recompiles():
     report = compare(function)
     assert_compiled(report)
     assert compilations(report) <= 4
+
+
+def test_tables_keyed_by_id_agree_across_calls_and_breaks():
+    def function(x, layer, table):
+        seen = {id(layer)}
+        table[id(layer)] = table.get(id(layer), 0) + 1
+        compiler.graph_break()
+        return x * table.pop(id(layer)), id(layer) in seen, id(layer) in set(seen), id(x) in seen
+
+    layer = torch.nn.ReLU()
+    assert_compiled(
+        compare(function, lambda: (torch.ones(2), layer, {}), lambda: (torch.ones(2), layer, {id(layer): 4}))
+    )
