@@ -385,13 +385,15 @@ def _requires_grad(tracer: Tracer, fake: Any, requires_grad: bool = True) -> Any
     return fake
 
 
-@model_each(torch.Tensor.resize_, torch.Tensor.resize_as_)
+@model_each(torch.Tensor.resize_, torch.Tensor.resize_as_, torch.resize_as_)
 def _resize(method: Any, tracer: Tracer, fake: Any, *sizes: Any, **options: Any) -> Any:
     """A resize that needs no new memory is a view in place."""
     if type(fake) is FakeTensor and not options and not fake.requires_grad and fake.is_contiguous():
         like = tracer.call(
-            torch.Tensor.new_empty, fake, sizes[0].shape if method is torch.Tensor.resize_as_ else _one(sizes)
+            torch.Tensor.new_empty, fake, _one(sizes) if method is torch.Tensor.resize_ else sizes[0].shape
         )
+        if tracer.equal(tracer.tensors.attribute(like, "shape"), tracer.tensors.attribute(fake, "shape")):
+            return fake  # eager leaves even the version counter alone
         if tracer.truth(tracer.numbers.simplify(like.numel() <= fake.numel())):
             return tracer.call(torch.Tensor.as_strided_, fake, like.shape, like.stride())
     raise Break("storage", f"{method.__name__}()")

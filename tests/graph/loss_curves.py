@@ -1,4 +1,4 @@
-"""Small models of many architectures, trained side by side with eager in float64 with dropout off.
+"""The training workloads and small models of many architectures, trained beside eager in float64, dropout off.
 
 As a script (`make training`) it trains every one of them, or those that are named.
 """
@@ -9,8 +9,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import compiler
+from benchmarks.workloads import TRAINING
 
 STEPS = 20
 FOR_LIBRARIES = ("mm", "convolution", "attention")
@@ -34,8 +36,8 @@ def _small_resnet():
     from torchvision.models.resnet import BasicBlock, ResNet
 
     model = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=10)
-    model.layer3 = model.layer4 = torch.nn.Identity()
-    model.fc = torch.nn.Linear(128, 10)
+    model.layer3 = model.layer4 = nn.Identity()
+    model.fc = nn.Linear(128, 10)
     return _classifier(model, side=16)
 
 
@@ -56,7 +58,49 @@ def _text(kind, head="AutoModelForCausalLM", **config):
     return model, lambda model, ids: model(input_ids=ids, labels=ids).loss, (torch.randint(64, (2, 16)),)
 
 
+def _workload(name):
+    """At its full size."""
+    step, batch = TRAINING[name]()
+    (model,) = (cell.cell_contents for cell in step.__closure__)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    if len(batch) == 1:
+        return model, lambda model, ids: model(input_ids=ids, labels=ids).loss, batch
+    return model, lambda model, x, y: F.cross_entropy(model(x), y), (batch[0].double(), batch[1])
+
+
+def _unet():
+    def block(inputs, outputs):
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, padding_mode="reflect")
+        return nn.Sequential(convolution, nn.GroupNorm(2, outputs), nn.SiLU())
+
+    def loss(model, x, y):
+        skip = model["down"](x)
+        deep = F.interpolate(model["middle"](F.max_pool2d(skip, 2)), scale_factor=2, mode="bilinear")
+        return F.binary_cross_entropy_with_logits(model["up"](torch.cat([deep, skip], 1)), y)
+
+    model = nn.ModuleDict({"down": block(3, 8), "middle": block(8, 12), "up": nn.ConvTranspose2d(20, 1, 2, 2)})
+    return model, loss, (torch.randn(2, 3, 12, 12).double(), torch.rand(2, 1, 24, 24).double())
+
+
+def _recurrent():
+    def loss(model, ids):
+        states, _ = model["gru"](model["lstm"](model["words"](ids[:-1]))[0])
+        return F.cross_entropy(F.linear(states, model["words"].weight).mT, ids[1:], label_smoothing=0.1)
+
+    model = nn.ModuleDict({"words": nn.Embedding(20, 8), "lstm": nn.LSTM(8, 12), "gru": nn.GRU(12, 8)})
+    return model, loss, (torch.randint(20, (6, 3)),)
+
+
 MODELS = {
+    **{name: partial(_workload, name) for name in TRAINING},
+    "unet": _unet,
+    "recurrent": _recurrent,
+    "gemma2": partial(_text, "gemma2", num_key_value_heads=2, intermediate_size=48, head_dim=8, sliding_window=4),
+    "deberta": partial(_text, "deberta-v2", "AutoModelForMaskedLM", intermediate_size=48, relative_attention=True),
+    "mamba": partial(_text, "mamba", state_size=4, use_cache=False),
+    "poolformer": partial(_timm, "poolformer_s12", depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
     "resnet": _small_resnet,
     "gpt2": partial(_text, "gpt2"),
     "llama": partial(_text, "llama", num_key_value_heads=2, intermediate_size=48),

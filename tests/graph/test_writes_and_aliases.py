@@ -195,3 +195,11 @@ def test_random_programs_of_views_writes_and_gradients():
         program.check(fast)
         compiled += not compiler.report(fast).table("uncompiled")
     assert compiled >= 32
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (3, 1)], ids=["same", "smaller"])
+def test_a_resize_moves_the_version_counter_only_if_it_changes_something(shape):
+    def function(x, like):
+        return torch.resize_as_(x, like) * 2
+
+    assert_compiled(assert_same_effects(function, lambda: (torch.randn(2, 3), torch.ones(shape))))

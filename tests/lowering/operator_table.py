@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as table
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import compiler
 from tests.agreement import assert_agrees
@@ -42,11 +42,22 @@ def has_gradients(entry, dtype):
     return dtype.is_floating_point and entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
 
 
-def samples_of(entry, dtype):
+def samples_of(entry, dtype, channels_last=False):
     """New tensors with the same values each time, since some operators write to their arguments."""
     torch.manual_seed(0)
     random.seed(0)
-    return list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients(entry, dtype)))
+    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients(entry, dtype)))
+    for sample in samples if channels_last else ():
+        sample.input, sample.args, sample.kwargs = tree_map_only(torch.Tensor, _channels_last, arguments_of(sample))
+    return samples
+
+
+def _channels_last(tensor):
+    """At any rank: the second dimension innermost, or the first of two."""
+    if tensor.dim() < 2 or tensor.layout != torch.strided:
+        return tensor
+    dim = min(1, tensor.dim() - 2)
+    return tensor.detach().movedim(dim, -1).contiguous().movedim(-1, dim).requires_grad_(tensor.requires_grad)
 
 
 def arguments_of(sample):
@@ -76,7 +87,7 @@ def observed(function, samples, prepare=lambda arguments: arguments):
     return {"results": results, "gradients": gradients(stable, batch), "arguments": tensors_in(batch)}
 
 
-def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False):
+def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False, channels_last=False):
     entry, outcome = operators(dtype)[name], Outcome()
     operator = entry.op
 
@@ -86,7 +97,7 @@ def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False):
     # The table wraps random operators to reseed torch, which is no part of the operator.
     unseeded = mock.patch.object(table, "wrapper_set_seed", _call)
     with warnings.catch_warnings(action="ignore"), unseeded:
-        trial, eager, ours, wide = (samples_of(entry, dtype) for _ in range(4))
+        trial, eager, ours, wide = (samples_of(entry, dtype, channels_last) for _ in range(4))
         numbers = random.Random(seed).sample(range(len(trial)), len(trial))[:most_samples]
         # Neighbours in the table often differ only in sizes, and then share the code of their kernels.
         numbers = [number for number in sorted(numbers) if _eager_accepts(apply_to_all, trial[number])]

@@ -32,6 +32,7 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", default=[""], help="the operators whose names hold one of these")
     parser.add_argument("--part", default="1/1", help="K/N: every N-th operator, from the K-th")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--channels-last", action="store_true", help="lay the inputs out with permuted strides")
     parser.add_argument("--errors", action="store_true", help="instead, check that invalid inputs raise as in eager")
     parser.add_argument("--verbose", action="store_true", help="a line for every operator")
     return parser.parse_args()
@@ -79,7 +80,8 @@ def sweep(dtype_name, arguments):
     names = chosen_names(dtype, arguments)
     samples = arguments.samples or (None if dtype == torch.float32 else SAMPLES_OF_OTHER_DTYPES)
     ran = []
-    for name, outcome in outcomes(names, check_operator, dtype, samples, arguments.seed, arguments.dynamic):
+    variant = (arguments.seed, arguments.dynamic, arguments.channels_last)
+    for name, outcome in outcomes(names, check_operator, dtype, samples, *variant):
         if outcome.fault or outcome.split or arguments.verbose:
             print(f"{dtype_name} {name}: {describe(outcome)}", flush=True)
         if outcome.samples:
