@@ -131,9 +131,15 @@ def judge(name, recipe, training, backend):
             got, _, fast = observe(name, recipe, training, backend=backend)
         except Exception as error:
             return {"verdict": "raises", "detail": f"{type(error).__name__}: {error}"[:300]}
-        found = difference(got, want, exact, values=not draws or backend == "eager")
-        if draws and backend != "eager":  # our kernels draw other numbers, so only the captured graph can be compared
+        report = compiler.report(fast)
+        stops = report.table("breaks") + report.table("uncompiled")
+        if draws and backend != "eager":
+            # Our kernels draw other numbers, so values are compared on the captured graph. After a break, even sizes
+            # may follow from the draws.
+            found = None if stops else difference(got, want, values=False)
             found = found or difference(observe(name, recipe, training, backend="eager")[0], want)
+        else:
+            found = difference(got, want, exact)
         verdict = "wrong" if found else "agrees"
         if found and difference(observe(name, recipe, training)[0], want):
             return {"verdict": "eager fails", "detail": "two eager runs differ"}
@@ -143,8 +149,6 @@ def judge(name, recipe, training, backend):
                 verdict = (
                     "rounding" if wide_error < ROUNDING_SHRINKS_BY * largest_error(got, want) < math.inf else verdict
                 )
-    report = compiler.report(fast)
-    stops = report.table("breaks") + report.table("uncompiled")
     return {
         "verdict": verdict,
         "detail": found,

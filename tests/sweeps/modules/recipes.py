@@ -52,13 +52,16 @@ _FOR_CALLING = (
     (r"state|hidden|cache|^hx\b", ["{0}", "None", "rand(4, 4)"]),
     (r"", ["{0}"]),
 )
+_SETTINGS = {}
 
 
 class Config(dict):
     """A configuration in which every setting has a small value."""
 
     def __missing__(self, name):
-        return evaluate(_candidates(_FOR_BUILDING, f"{name}:")[0].format(4))
+        if name not in _SETTINGS:  # eager runs first, so compiled code does not trace the guessing
+            _SETTINGS[name] = evaluate(_candidates(_FOR_BUILDING, f"{name}:")[0].format(4))
+        return _SETTINGS[name]
 
     def __getattr__(self, name):
         if name.startswith("_"):
