@@ -37,10 +37,10 @@ MOST_MEMORY = 6 << 30  # bytes of data in one worker
 
 
 def in_child(work):
-    """Run `work` in a forked process, and say whether it came to its end."""
+    """Run `work` in a forked process, and give its exit code: 0 if it came to its end, or minus a signal."""
     sys.stdout.flush()
     if child := os.fork():
-        return os.waitpid(child, 0)[1] == 0
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
         work()
     except BaseException:
@@ -60,8 +60,8 @@ def each_in_workers(work, items, seconds, on_death):
             work(item)
             position.value += 1
 
-    while not in_child(go_on):
-        on_death(items[position.value])
+    while code := in_child(go_on):
+        on_death(items[position.value], code)
         position.value += 1
 
 
@@ -115,11 +115,11 @@ def sweep_package(names, arguments):
         way = judge_stock if arguments.stock else functools.partial(judge, backend=arguments.backend)
         append(log, name=name, mode=mode, **way(name, known[name], mode == "training"))
 
-    def died(case):
-        append(log, name=case[0], mode=case[1], verdict="raises", detail="the worker crashed or ran out of time")
+    def died(case, code):
+        append(log, name=case[0], mode=case[1], verdict="raises", detail=f"the worker ended with code {code}")
 
     new = [name for name in names if name not in known]
-    each_in_workers(guess, new, SECONDS_TO_GUESS, lambda name: append(cache, name=name, recipe=None))
+    each_in_workers(guess, new, SECONDS_TO_GUESS, lambda name, _: append(cache, name=name, recipe=None))
     known = {row["name"]: row["recipe"] for row in read(cache)}
     cases = [(name, mode) for name in names for mode in arguments.modes if known[name] and (name, mode) not in done]
     each_in_workers(compare, cases, SECONDS_TO_JUDGE, died)
@@ -167,7 +167,7 @@ def main():
             chosen.update(drawn)
             if drawn:
                 print(f"{package}: {len(drawn)} of {len(names)} classes", file=sys.stderr, flush=True)
-                if not in_child(lambda drawn=drawn: sweep_package(drawn, arguments)):
+                if in_child(lambda drawn=drawn: sweep_package(drawn, arguments)):
                     sys.exit(f"importing {package} crashed")
         return int(not summarise([row for row in read(arguments.log) if row["name"] in chosen], arguments.modes))
 
