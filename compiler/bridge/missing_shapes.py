@@ -19,6 +19,10 @@ def _like_input(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _like_first(x: Tensor, *rest: Any, **options: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = matrix.shape
     return matrix.new_empty([*batch, columns, rows]).mT, matrix.new_empty([*batch, torch.sym_min(rows, columns)])
@@ -63,6 +67,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::multi_margin_loss_backward": _like_input,
     "aten::multilabel_margin_loss_backward": _like_input,
     "aten::fractional_max_pool3d_backward": _like_input,
+    "aten::_sample_dirichlet": _like_first,
+    "aten::_dirichlet_grad": _like_first,
     "aten::linalg_lstsq": _least_squares,
     "aten::geqrf": _householder,
     "aten::histogram.bin_ct": _histogram,

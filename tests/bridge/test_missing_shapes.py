@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+import compiler
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
 
@@ -30,3 +31,17 @@ def test_fake_results_look_like_real_ones(name):
     with CompleteFakeMode(allow_fallback_kernels=False):
         fake = layouts(CASES[name])
     assert fake == layouts(CASES[name])
+
+
+def test_a_dirichlet_draw_and_its_gradient_are_eagers():
+    def draw(concentration):
+        return torch.distributions.Dirichlet(concentration.exp()).rsample()
+
+    fast, seen = compiler.compile(draw, fullgraph=True), []
+    for function in (fast, draw):
+        torch.manual_seed(0)
+        logits = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+        sample = function(logits)
+        seen.append((sample, torch.autograd.grad(sample[:, 0].sum(), logits)))
+    torch.testing.assert_close(*seen)
+    assert not compiler.report(fast).table("uncompiled")
