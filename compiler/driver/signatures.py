@@ -12,6 +12,8 @@ from compiler.tracer.values import SCALARS
 DEEPEST = 3  # containers are described this far down,
 LONGEST = 64  # and up to this many items
 
+_new, _TENSORS, _STRIDED = tuple.__new__, (torch.Tensor, torch.nn.Parameter), torch.strided
+
 
 class TensorSpec(NamedTuple):
     shape: torch.Size
@@ -40,14 +42,15 @@ class Signature(NamedTuple):
 
 
 def signature_of(args: tuple, kwargs: dict[str, Any]) -> Signature:
-    named = {name: _spec(value, 0) for name, value in kwargs.items()}
-    return Signature(tuple([_spec(value, 0) for value in args]), named, torch.is_grad_enabled())
+    """This runs at every call of an entry with symbolic sizes, so it skips the named tuples' Python constructors."""
+    named = {name: _spec(value) for name, value in kwargs.items()} if kwargs else {}
+    return _new(Signature, (tuple(map(_spec, args)), named, torch.is_grad_enabled()))
 
 
-def _spec(value: Any, depth: int) -> Any:
+def _spec(value: Any, depth: int = 0) -> Any:
     kind = type(value)
-    if (kind is torch.Tensor or kind is torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested:
-        return TensorSpec(value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+    if kind in _TENSORS and value.layout is _STRIDED and not value.is_nested:
+        return _new(TensorSpec, (value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
     if kind in SCALARS or kind is torch.dtype or kind is torch.device or kind is torch.Size:
         return value
     if kind in (tuple, list, dict) and depth < DEEPEST and len(value) <= LONGEST:

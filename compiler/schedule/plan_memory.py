@@ -1,15 +1,21 @@
 """Packs the buffers that never leave generated code into one block of scratch memory, reusing what is dead."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from compiler.loops.index import Size, hint
+import torch
+
+from compiler.loops.index import Size, hint, maximum
+from compiler.loops.program import Constant, Input
 from compiler.schedule.kernel import Buffer, Kernel, Step
 
 # Looking further back than this would make a graph with many live buffers quadratic, for little gain.
 SLOTS_CONSIDERED = 64
 # A buffer does not take a slot more than this many times its size: a larger one may need it.
-MOST_WASTE = 8
+MOST_WASTE = 4
+# Allocating and freeing a tensor takes microseconds, which a smaller slot is not worth.
+SMALLEST_TRANSIENT_SLOT = 1 << 17
 
 
 @dataclass(eq=False)
@@ -46,6 +52,45 @@ def plan_scratch(steps: Sequence[Step], private: Collection[Buffer]) -> dict[Buf
             slots[buffer].capacity = max(slots[buffer].capacity, hint(size))
         free += (slots[buffer] for buffer in dying)
     return slots
+
+
+def live_bytes(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[int]:
+    """The memory that a graph needs beyond its inputs at each step, at the traced sizes."""
+    last, returned, live, total, sizes = last_uses(steps), set(outputs), set[Buffer](), 0, []
+    for position, step in enumerate(steps):
+        own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)}
+        total += sum(map(_bytes, own - live))
+        live |= own
+        sizes.append(total)
+        total -= sum(_bytes(buffer) for buffer in own - returned if last[buffer] == position)
+    return sizes
+
+
+def transient_carriers(
+    steps: Sequence[Step], slots: Mapping[Buffer, Slot], outputs: Collection[Buffer]
+) -> dict[Buffer, Buffer]:
+    """For the slots that are done with before the graph's peak, a tensor to hold each one's buffers.
+
+    Scratch memory outlives the call, and would add to that peak. What a tensor frees serves the outputs instead, so a
+    slot is chosen only if they are large enough to use it.
+    """
+    returned = sum(map(_bytes, outputs))
+    chosen = {slot for slot in slots.values() if SMALLEST_TRANSIENT_SLOT <= slot.capacity <= returned}
+    if not chosen:
+        return {}
+    sizes, last = live_bytes(steps, outputs), last_uses(steps)
+    peak = sizes.index(max(sizes))
+    chosen -= {slot for buffer, slot in slots.items() if last[buffer] >= peak}
+    carriers: dict[Slot, Buffer] = {}
+    for buffer, slot in slots.items():
+        if slot in chosen and slot not in carriers:
+            shape = (functools.reduce(maximum, slot.sizes, 0),)
+            carriers[slot] = Buffer(replace(buffer.array, name="slot", dtype=torch.uint8, shape=shape), (1,))
+    return {buffer: carriers[slot] for buffer, slot in slots.items() if slot in chosen}
+
+
+def _bytes(buffer: Buffer) -> int:
+    return hint(buffer.span) * buffer.dtype.itemsize
 
 
 def _overwritable(step: Step, new: Buffer, dying: list[Buffer], slots: Mapping[Buffer, Slot]) -> Iterator[Buffer]:

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import compiler
+from compiler.codegen.host.program import Allocate, Free
 from tests.one_graph import compile_and_compare, launches
 
 
@@ -68,6 +69,21 @@ def test_dead_buffers_are_reused():
     torch.testing.assert_close(fast(x), function(x))
     host = program_of(compiler.report(fast)).host
     assert len(host.scratch) >= 10 and len(host.slots) <= 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_scratch_memory_is_given_up_before_a_large_result_is_made(dynamic):
+    def function(x, scales):
+        for _ in range(4):
+            x = x.exp().softmax(1).t()
+        return x.sum(0)[:, None] * scales
+
+    report = compile_and_compare(function, torch.randn(256, 256), torch.randn(2048), dynamic=dynamic)
+    host = program_of(report).host
+    assert sum(slot.capacity for slot in host.slots) < 256 * 256
+    allocated = [position for position, each in enumerate(host.instructions) if isinstance(each, Allocate)]
+    freed = [each.buffers for each in host.instructions[: allocated[-1]] if isinstance(each, Free)]
+    assert host.carriers and set(host.carriers.values()) <= {buffer for buffers in freed for buffer in buffers}
 
 
 def test_a_cache_update_touches_only_what_it_writes():

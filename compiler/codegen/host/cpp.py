@@ -128,7 +128,7 @@ class _Writer:
         elif isinstance(buffer.array.definition, Constant):
             start = f"weights + {self._start(buffer)}"
         else:
-            start = f"frame.address({self._tensor(buffer)})"
+            start = f"frame.address({self._tensor(self._host.carriers.get(buffer, buffer))})"
         return start if word.offset == 0 else f"{start} + {size_code(word.offset * buffer.dtype.itemsize)}"
 
     def _call(self, step: Call) -> None:

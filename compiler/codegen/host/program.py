@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler.loops.expr import Real
-from compiler.loops.index import Size, hint
+from compiler.loops.index import Size
 from compiler.loops.program import Constant, Input
 from compiler.schedule.kernel import Buffer, Call, Kernel, Region, Schedule, Step, Verify
-from compiler.schedule.plan_memory import Slot, last_uses, plan_scratch
+from compiler.schedule.plan_memory import Slot, last_uses, live_bytes, plan_scratch, transient_carriers
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class HostProgram:
     schedule: Schedule
     instructions: list[Instruction]
     scratch: dict[Buffer, Slot]  # the buffers that are never tensors, only addresses
+    carriers: dict[Buffer, Buffer]  # those that are addresses too, but in a tensor that lives for part of the graph
 
     @property
     def slots(self) -> list[Slot]:
@@ -79,15 +80,7 @@ class HostProgram:
 
     def live_bytes(self) -> list[int]:
         """The memory that the graph holds beyond its inputs at each step, at the traced sizes."""
-        steps, outputs = self.schedule.steps, set(_output_buffers(self.schedule))
-        last, live, total, sizes = last_uses(steps), set[Buffer](), 0, []
-        for position, step in enumerate(steps):
-            own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)}
-            total += sum(map(_bytes, own - live))
-            live |= own
-            sizes.append(total)
-            total -= sum(_bytes(buffer) for buffer in own - outputs if last[buffer] == position)
-        return sizes
+        return live_bytes(self.schedule.steps, _output_buffers(self.schedule))
 
 
 def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgram:
@@ -107,11 +100,15 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
         buffer for buffer in (*last, *outputs) if not isinstance(buffer.array.definition, Input | Constant)
     } - returned
     scratch = plan_scratch(schedule.steps, ours - tensors)
+    carriers = transient_carriers(schedule.steps, scratch, ours & outputs.keys())
+    scratch = {buffer: slot for buffer, slot in scratch.items() if buffer not in carriers}
+    for buffer in sorted(carriers, key=last.__getitem__):
+        last[carriers[buffer]] = last[buffer]
 
     instructions: list[Instruction] = []
-    waiting = ours & tensors
+    waiting = ours & tensors | set(carriers.values())
     for position, step in enumerate(schedule.steps):
-        buffers = list(dict.fromkeys(step.buffers))
+        buffers = list(dict.fromkeys(carriers.get(buffer, buffer) for buffer in step.buffers))
         instructions += (Allocate(shaped.get(buffer, buffer.whole)) for buffer in buffers if buffer in waiting)
         waiting.difference_update(buffers)
         instructions.append(launches[step] if step in launches or isinstance(step, Kernel) else step)
@@ -122,12 +119,8 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
             instructions.append(Free(dead))
     # An output with no elements is written by no step.
     instructions += (Allocate(region) for buffer, region in shaped.items() if buffer in waiting)
-    return HostProgram(schedule, instructions, scratch)
+    return HostProgram(schedule, instructions, scratch, carriers)
 
 
 def _output_buffers(schedule: Schedule) -> list[Buffer]:
     return [output.buffer for output in schedule.outputs if isinstance(output, Region)]
-
-
-def _bytes(buffer: Buffer) -> int:
-    return hint(buffer.span) * buffer.dtype.itemsize

@@ -27,6 +27,7 @@ HELPERS = (
 )
 _RESERVED = (*HELPERS, *keyword.kwlist, "math", "torch", "min", "max", "abs", "round", "int", "float", "inputs")
 _LOCALS = ("scratch", "base", "returned", "observer")
+_QUERIES = {"number": "", "storage_offset": ".storage_offset()", "size": ".shape[{}]", "stride": ".stride()[{}]"}
 # Slots start on a cache line, and one line is skipped so that equal slots do not compete for the same cache sets.
 LINE = 64
 
@@ -93,7 +94,7 @@ class _Writer:
 
     def _bind_symbols(self, parameters: list[str]) -> None:
         for symbol, (position, kind, dim) in self._program.bindings.items():
-            query = {"number": "", "storage_offset": ".storage_offset()"}.get(kind, f".{kind}({dim})")
+            query = _QUERIES[kind].format(dim)
             self._lines.append(f"{symbol.name} = {parameters[position]}{query}")
         for symbol, formula in self._program.formulas.items():
             kind_name = "float" if isinstance(symbol, Real) else "int"
@@ -152,8 +153,8 @@ class _Writer:
         if isinstance(word, Pointer):
             if as_tensor:
                 return self._tensor(word.buffer)
-            slot = self._host.scratch.get(word.buffer)
-            start = f"base + {self._slots[slot]}" if slot else f"{self._tensor(word.buffer)}.data_ptr()"
+            slot, holder = self._host.scratch.get(word.buffer), self._host.carriers.get(word.buffer, word.buffer)
+            start = f"base + {self._slots[slot]}" if slot else f"{self._tensor(holder)}.data_ptr()"
             return start if word.offset == 0 else f"{start} + {_size(word.offset * word.buffer.dtype.itemsize)}"
         if isinstance(word, Real):
             return word.name if as_tensor else f"float_bits({word.name})"

@@ -52,3 +52,16 @@ def test_any_number_of_threads_gives_the_same_bits(threads):
     finally:
         torch.set_num_threads(before)
     assert compiler.report(fast).table("kernels")
+
+
+def test_a_kernel_that_expects_its_usual_row_length_takes_any_other():
+    def rotate(x):
+        low, high = x.chunk(2, -1)
+        return x * 2 + torch.cat((-high, low), -1)
+
+    fast = compiler.compile(rotate, dynamic=True, fullgraph=True)
+    for shape in [(9000, 32), (50, 32), (70, 38), (3, 301)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(fast(x), rotate(x))
+    (kernel,) = compiler.report(fast).table("kernels")
+    assert "== 32" in kernel["source"]

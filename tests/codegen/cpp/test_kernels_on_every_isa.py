@@ -1,9 +1,13 @@
 """Each shape of loop nest, and each way of reaching memory, at lengths that have both whole vectors and a tail."""
 
+import ctypes
+import mmap
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import compiler
 from compiler.toolchain.isa import runnable_isas
 from tests.one_graph import compile_and_compare
 
@@ -106,3 +110,49 @@ def test_reductions_and_scans_through_tiles():
         )
 
     compile_and_compare(function, torch.randn(45, 53), torch.randn(53, 45), torch.randn(70, 10))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_rows_drop_their_masks_between_the_edges(dynamic):
+    def function(x, row, flat):
+        return (
+            F.pad(x, (5, 3, 1, 2), mode="reflect"),
+            F.pad(x.bfloat16(), (9, -2, 0, 3), value=2),
+            F.max_pool2d(x, 3, 2, 1),
+            torch.cat((row[:1].expand_as(x), x), -1)[..., 3:] * 2,
+            x.tril(20).sum(-1),
+            flat.square().sum(),
+        )
+
+    inputs = torch.randn(7, 91, 123), torch.randn(3), torch.randn(300_007)
+    report = compile_and_compare(function, *inputs, dynamic=dynamic)
+    assert sum("Stretch<" in row["source"] for row in report.table("kernels")) >= 4
+
+
+def test_pairs_are_interleaved_and_columns_are_kept():
+    def function(x, halves):
+        turned = [torch.stack((each[..., 1::2] * 2, -each[..., ::2]), -1) for each in (x, halves)]
+        return turned, F.interpolate(x[None], scale_factor=2), x.softmax(0)
+
+    report = compile_and_compare(function, torch.randn(5, 9, 46), torch.randn(3, 38).half())
+    sources = "".join(row["source"] for row in report.table("kernels"))
+    assert "store_alternately(" in sources and "Row<" in sources
+
+
+def test_partial_vectors_touch_no_other_page():
+    memory = mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    for page in (0, 2):
+        address = ctypes.c_void_p(whole.data_ptr() + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    pages = [whole[mmap.PAGESIZE : -mmap.PAGESIZE].view(each) for each in (torch.uint8, torch.int16, torch.int32)]
+    pages[0].random_(100)
+    edges = [edge for page in pages for edge in (page[:37], page[-37:])]
+
+    def function(edges, places):
+        return [(each + 1, F.pad(each, (3, 4)), each[::2] + 1, each.flip(0), each[places]) for each in edges]
+
+    places = torch.arange(74, dtype=torch.int32) // 2
+    fast = compiler.compile(function, fullgraph=True)
+    torch.testing.assert_close(fast(edges, places), function(edges, places))
+    assert compiler.report(fast).table("kernels")
