@@ -31,9 +31,10 @@ WIDEST_DILATION = 4
 # With fewer queries, as in decoding, packing the keys costs more than our tiles gain.
 FEWEST_QUERIES = 3
 FEWEST_WINOGRAD_CHANNELS = 16
-# ATen's thin products take at most half as long again as ours. Beside this many other routine calls, such as for a
-# network's classifier, a lone one does not repay the quarter of a second that its routine takes to build.
+# Beside this many other routine calls, such as for a network's classifier, a lone thin product does not repay the
+# quarter of a second that its routine takes to build. With this many weights it does: ATen can take a millisecond more.
 CALLS_THAT_HIDE_A_THIN_PRODUCT = 8
+WEIGHTS_THAT_SHOW = 1 << 20
 
 
 def choose_routines(graph: fx.Graph, stored: Collection[str] = ()) -> RoutinePlan:
@@ -80,7 +81,10 @@ def _is_thin(left: torch.Tensor, right: torch.Tensor) -> bool:
 def _drop_lone_thin_product(plan: RoutinePlan) -> None:
     requests = [each for each in plan.nodes.values() if isinstance(each, Request)]
     thin = [request for request in requests if request.routine.function == "thin_matmul"]
-    if len(thin) == 1 and len(requests) > CALLS_THAT_HIDE_A_THIN_PRODUCT and not _is_frozen(thin[0].arguments["right"]):
+    if len(thin) != 1 or len(requests) <= CALLS_THAT_HIDE_A_THIN_PRODUCT:
+        return
+    weight = thin[0].arguments["right"]
+    if _at_most(weight.node.meta["val"].numel(), WEIGHTS_THAT_SHOW) and not _is_frozen(weight):
         for node in (thin[0].node, *thin[0].absorbed):
             del plan.nodes[node]
 

@@ -36,6 +36,7 @@ TASKS_PER_THREAD = 16
 CHUNK = 2048
 # Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
 WIDEST_STRIP = 32
+LINE_ELEMENTS = 16
 LONGEST_PLAIN_SUM = 16  # steps; the same as a block of RowSum
 ONLY_SLOT = "[0]"  # in a strip of one vector, whose accumulators are plain variables and stay in registers
 # Prefetching two tiles ahead took a quarter off a 1500 x 1500 transposed add; one tile ahead, a sixth.
@@ -291,6 +292,8 @@ class _Nest:
         if self._task_count(self._others) < self._enough_tasks:
             strips += -strips % self._threads
         width = -(-vectors // strips)
+        if strips > 1:  # two threads that write to one cache line take turns at it
+            width += -width % max(1, LINE_ELEMENTS // lanes)
         if self._plan.tile_axis is not None:
             width = 1  # each lane is a stream of its own, and the prefetchers follow only so many
         slot = ONLY_SLOT if width == 1 else f"[(u64)({axis} - start) / {lanes}]"

@@ -4,12 +4,12 @@
 
 namespace ce {
 
-constexpr int thin_rows = vector_registers == 32 ? 4 : 2;  // taken at once
+constexpr int thin_rows = vector_registers == 32 ? 4 : 3;  // taken at once
 
 // sums[r][c] = left[r] . right[:, c], for a right operand whose columns are contiguous.
 template <int rows>
 CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long count, Matrix right, long depth,
-                                long columns) {
+                                long columns, Lookahead& next) {
   constexpr int together = 4;
   const float* lefts[rows];
   CE_UNROLLED for (int r = 0; r < rows; ++r) lefts[r] = left.from(min(r, count - 1), 0).data;
@@ -17,15 +17,18 @@ CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long coun
     Vec partial[rows][together] = {};
     const float* rights[together];
     CE_UNROLLED for (int c = 0; c < together; ++c) rights[c] = right.from(0, min(column + c, columns - 1)).data;
-    for (long k = 0; k < depth; k += lanes) {
-      const FirstLanes part(depth - k);
+    next.step();
+    const auto add_terms = [&](long k, auto read) __attribute__((always_inline)) {
       Vec x[rows];
-      CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = part.load(lefts[r] + k);
+      CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = read(lefts[r] + k);
       CE_UNROLLED for (int c = 0; c < together; ++c) {
-        const Vec y = part.load(rights[c] + k);
+        const Vec y = read(rights[c] + k);
         CE_UNROLLED for (int r = 0; r < rows; ++r) partial[r][c] = multiply_add(x[r], y, partial[r][c]);
       }
-    }
+    };
+    const long whole = depth / lanes * lanes;
+    if (whole < depth) add_terms(whole, [part = FirstLanes(depth - whole)](const float* at) { return part.load(at); });
+    for (long k = 0; k < whole; k += lanes) add_terms(k, [](const float* at) { return load(at); });
     Vec folded[rows];
     CE_UNROLLED for (int r = 0; r < rows; ++r) {  // four vectors into one, with lane i holding a part of sum i % 4
       Vec(&p)[together] = partial[r];
@@ -84,9 +87,16 @@ CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left,
     if (!by_dots) {
       add_rows(sums, stride, left.from(0, k), rows, block, terms, count);
     } else {
+      // One pass is a stream that the CPU follows by itself. During further ones it would fetch nothing.
+      Lookahead next;
+      if (rows > thin_rows) {
+        const bool is_last = k + piece >= depth;
+        next = {is_last ? right.from(0, columns.end) : block.from(piece, 0), min(piece, depth), count};
+        next.spread_over(ceil_div(rows, thin_rows) * ceil_div(count, 4));
+      }
       for (long row = 0; row < rows; row += thin_rows)
         (rows - row == 1 ? dot_columns<1> : dot_columns<thin_rows>)(
-            sums + row * stride, stride, left.from(row, k), min(thin_rows, rows - row), block, terms, count);
+            sums + row * stride, stride, left.from(row, k), min(thin_rows, rows - row), block, terms, count, next);
     }
     carry_over(totals, sums, rows * stride);
   }
