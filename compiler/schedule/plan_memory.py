@@ -84,7 +84,7 @@ def transient_carriers(
     carriers: dict[Slot, Buffer] = {}
     for buffer, slot in slots.items():
         if slot in chosen and slot not in carriers:
-            shape = (functools.reduce(maximum, slot.sizes, 0),)
+            shape = (functools.reduce(maximum, slot.sizes),)
             carriers[slot] = Buffer(replace(buffer.array, name="slot", dtype=torch.uint8, shape=shape), (1,))
     return {buffer: carriers[slot] for buffer, slot in slots.items() if slot in chosen}
 

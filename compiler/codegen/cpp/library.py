@@ -20,7 +20,7 @@ SMALLEST_FILE = 3000
 # Headers beyond threads.h and vector.h, and what in a kernel's text calls for each.
 _OPTIONAL_HEADERS = {
     "elementary.h": re.compile(r"ce::"),
-    "reduce.h": re.compile(r"Total<|RowSum<|Extreme<"),
+    "reduce.h": re.compile(r"Total<|RowSum<|Extreme<|Row<|Team "),
     "strided.h": re.compile(r"Tile<|gather<|_strided|_alternate|_backwards"),
     "random.h": re.compile(r"uniform<"),
 }

@@ -156,3 +156,29 @@ def test_partial_vectors_touch_no_other_page():
     fast = compiler.compile(function, fullgraph=True)
     torch.testing.assert_close(fast(edges, places), function(edges, places))
     assert compiler.report(fast).table("kernels")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_threads_share_the_rows_of_a_narrow_matrix_and_no_sum_depends_on_them(dynamic):
+    def function(x, mean, flags):
+        centred = x - mean
+        mean.copy_(x.mean(0))
+        return centred / x.std(0), x.amax(0), x.softmax(0), flags.all(0)
+
+    x, flags = torch.randn(3001, 43), torch.rand(2999, 15) > 0.0003
+    x[2000, 5] = torch.nan
+    report = compile_and_compare(function, x, torch.randn(43), flags, dynamic=dynamic)
+    assert any("team.meet()" in row["source"] for row in report.table("kernels"))
+
+    fast, threads, results = compiler.compile(function, dynamic=dynamic), torch.get_num_threads(), []
+    try:
+        for count in (1, 3, 40):
+            torch.set_num_threads(count)
+            results.append(fast(x, torch.ones(43), flags))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0, equal_nan=True)
+    if dynamic:
+        wide = torch.randn(5, 700), torch.ones(700), flags
+        torch.testing.assert_close(fast(wide[0], wide[1].clone(), flags), function(*wide))
+        assert len(compiler.report(fast).table("graphs")) == 1

@@ -26,6 +26,7 @@ template <class V, class Op> struct Total {
   V total;
   CE_INLINE void start(V identity) { total = identity; }
   CE_INLINE void add(V x) { total = Op()(total, x); }
+  CE_INLINE void merge(const Total& other) { add(other.total); }
   CE_INLINE V value() const { return total; }
   CE_INLINE auto fold() const { return fold_lanes(total, Op()); }
 };
@@ -51,6 +52,7 @@ template <class V, class Op> struct WideTotal {
     low = Op()(low, widened(halves.low));
     high = Op()(high, widened(halves.high));
   }
+  CE_INLINE void merge(const WideTotal& other) { low = Op()(low, other.low), high = Op()(high, other.high); }
   CE_INLINE V value() const {
     typedef Vector<float, width<V> / 2> Half;
     return bitcast<V>(Halves<V>{convert<Half>(low), convert<Half>(high)});
@@ -82,6 +84,7 @@ template <class V, class Op> struct Extreme {
   V best, nan;
   CE_INLINE void start(V identity) { best = identity, nan = V{}; }
   CE_INLINE void add(V x) { best = Op()(best, x), nan = x != x ? x : nan; }
+  CE_INLINE void merge(const Extreme& other) { add(other.value()); }
   CE_INLINE V value() const { return nan != nan ? nan : best; }
   CE_INLINE auto fold() const {
     return any(convert<Mask<V>>(nan != nan)) ? (Lane<V>)__builtin_nan("") : fold_lanes(best, Op());
@@ -99,6 +102,36 @@ template <class V> struct Row {
   explicit Row(i64 count) : vectors((V*)aligned_alloc(64, (count * sizeof(V) / 64 + 1) * 64)) {}
   ~Row() { free(vectors); }
   CE_INLINE V& operator[](i64 slot) { return vectors[slot]; }
+};
+
+// The threads that share the parts of a kernel's rows. All of them run the kernel, also those with no part.
+struct Team {
+  i64 first, last, parts;
+  CE_INLINE bool is_alone() const { return last - first == parts; }
+  CE_INLINE i64 start_of(i64 part, i64 rows) const { return rows * part / parts; }
+  CE_INLINE void meet() const { barrier(is_alone() ? 1 : 2); }
+};
+
+// A strip of accumulators for each part, in memory that a team shares. The team meets before this is destroyed.
+template <class Accumulator> struct Parts {
+  Accumulator* all;
+  i64 parts, width;
+  void* own = nullptr;
+  __attribute__((noinline)) Parts(const Team& team, i64 width) : parts(team.parts), width(width) {
+    const auto allocate = [&] { return own = aligned_alloc(64, (parts * width * sizeof(Accumulator) / 64 + 1) * 64); };
+    all = (Accumulator*)(team.is_alone() ? allocate() : made_by_one_thread(allocate));
+  }
+  CE_INLINE ~Parts() { free(own); }
+  CE_INLINE void put(i64 part, const void* strip, i64 vectors) {
+    for (i64 k = 0; k < vectors; ++k) all[part * width + k] = ((const Accumulator*)strip)[k];
+  }
+  __attribute__((noinline)) void merge(void* strip, i64 vectors) const {
+    for (i64 k = 0; k < vectors; ++k) {
+      Accumulator total = all[k];
+      for (i64 part = 1; part < parts; ++part) total.merge(all[part * width + k]);
+      ((Accumulator*)strip)[k] = total;
+    }
+  }
 };
 
 }  // namespace ce

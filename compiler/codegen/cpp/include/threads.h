@@ -6,6 +6,8 @@
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 void GOMP_barrier();
+void* GOMP_single_copy_start();
+void GOMP_single_copy_end(void*);
 int omp_get_max_threads();
 int omp_get_num_threads();
 int omp_get_thread_num();
@@ -45,6 +47,18 @@ inline void parallel(bool worthwhile, const Body& body) {
 inline void barrier(int threads) {
 #ifdef CE_THREADS
   if (threads > 1) GOMP_barrier();
+#endif
+}
+
+// Inside a forked body: one thread calls `make`, and all get its result.
+template <class Make>
+inline void* made_by_one_thread(const Make& make) {
+#ifdef CE_THREADS
+  void* made = GOMP_single_copy_start();
+  if (!made) GOMP_single_copy_end(made = make());
+  return made;
+#else
+  return make();
 #endif
 }
 
