@@ -7,7 +7,8 @@
 
 namespace ce {
 
-constexpr long winograd_channels = 64;  // with a panel, 256 KiB of transformed filters
+constexpr long winograd_channels = 64;
+constexpr long winograd_columns = 64;   // they share one transform of the inputs, and 256 KiB of transformed filters
 constexpr long winograd_chain = 32;     // with 64, the error is 1.3 times eager's
 constexpr int points = 16;
 
@@ -43,7 +44,14 @@ struct Winograd : FilterProduct {
   static constexpr long filter_stride = winograd_channels * panel_columns + 16;
   static constexpr long input_stride = tile_rows * winograd_channels + 16;
   static constexpr long packed_channels = 16, packed_floats = packed_channels * 9 * panel_columns;
-  static constexpr long scratch_floats = points * (filter_stride + input_stride) + packed_floats;
+  static constexpr long panel_floats = points * filter_stride;
+  static constexpr long all_filters = winograd_columns / panel_columns * panel_floats;
+  static constexpr long scratch_floats = all_filters + points * input_stride + packed_floats;
+
+  CE_INLINE static Block panel_of(Block block, long column) {
+    block.columns = {column, min(column + panel_columns, block.columns.end)};
+    return block;
+  }
 
   struct Square {
     long image, row, column;
@@ -151,14 +159,17 @@ struct Winograd : FilterProduct {
       epilogue.activate(corner + y * row_stride + block.columns.begin, pixels, column_stride, block.columns.size());
   }
 
-  // A block's rows are squares, and its columns one panel.
+  // A block's rows are squares.
   static void multiply(const Product& product, float* scratch, const Block& block, const Block& next) {
     const Winograd& self = static_cast<const Winograd&>(product);
-    float *const filters = scratch, *const inputs = filters + points * filter_stride;
-    const long width = panel_width(block.columns.size()), depth = block.channels.size();
-    self.transform_filters(filters, inputs + points * input_stride, block, width);
+    float* const inputs = scratch + all_filters;
+    const long depth = block.channels.size(), begin = block.columns.begin, end = block.columns.end;
+    for (long column = begin; column < end; column += panel_columns)
+      self.transform_filters(scratch + (column - begin) / panel_columns * panel_floats, inputs + points * input_stride,
+                             panel_of(block, column), panel_width(end - column));
     Lookahead lookahead = self.prepacked ? self.prepacked_lookahead(next) : self.right_lookahead(next);
-    lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * points * ceil_div(depth, winograd_chain));
+    const long tiles_in_all = ceil_div(block.rows.size(), tile_rows) * panels(end - begin) * points;
+    lookahead.spread_over(tiles_in_all * ceil_div(depth, winograd_chain));
     const Epilogue epilogue = self.epilogue_of(block);
     alignas(64) int offsets[winograd_channels];
     const Terms terms = strided_terms(offsets, depth, 1);
@@ -176,12 +187,17 @@ struct Winograd : FilterProduct {
         if ((at.column += 2) >= self.of.across.outputs) at.column = 0, at.row += 2;
         if (at.row >= self.of.down.outputs) at.row = 0, ++at.image;
       }
-      for (long point = 0; point < points; ++point) {
+      for (long point = 0; point < points && (row == block.rows.begin || count < tile_rows); ++point) {
         for (long r = 0; r < tile_rows; ++r)
           tiles[point].rows[r] = inputs + point * input_stride + min(r, count - 1) * winograd_channels;
-        multiply_tile(tiles[point], terms, depth, filters + point * filter_stride, width, lookahead, winograd_chain);
       }
-      for (long r = 0; r < count; ++r) self.transform_sums(tiles, r, block, squares[r], epilogue, evidence);
+      const float* filters = scratch;
+      for (long column = begin; column < end; column += panel_columns) {
+        for (long point = 0; point < points; ++point, filters += filter_stride)
+          multiply_tile(tiles[point], terms, depth, filters, panel_width(end - column), lookahead, winograd_chain);
+        const Block panel = panel_of(block, column);
+        for (long r = 0; r < count; ++r) self.transform_sums(tiles, r, panel, squares[r], epilogue, evidence);
+      }
     }
     if (!evidence.agrees_with_eager(4 * block.rows.size() * depth, self.channels))
       __atomic_store_n(&self.agrees, false, __ATOMIC_RELAXED);
@@ -199,7 +215,7 @@ CE_OUT_OF_LINE Status convolve_by_winograd_or_directly(const FilterProduct& prod
   Winograd winograd{product};
   winograd.rows = of.images * winograd.squares_down * winograd.squares_across;
   winograd.channel_block = min(round_up(even_block(product.channels, winograd_channels), lanes), winograd_channels);
-  winograd.block_panels = 1;
+  winograd.block_panels = winograd_columns / panel_columns;
   winograd.epilogue.ahead = 2 * of.output.row_stride;
   if (fits(of.down) && fits(of.across) && of.input.channel_stride == 1 && winograd.rows >= fewest_squares &&
       min(of.down.outputs, of.across.outputs) >= narrowest_image &&
