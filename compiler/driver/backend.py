@@ -15,6 +15,7 @@ from compiler.codegen.host.python import PythonHost, write_python
 from compiler.driver.autotune import autotune
 from compiler.driver.backend_rows import record_backend, record_interpreted
 from compiler.driver.built import Built
+from compiler.driver.collector import collector_paused
 from compiler.driver.cpp_backend import build_cpp, lower_for_cpp
 from compiler.driver.launch_settings import LAUNCH_VARIANTS
 from compiler.driver.padding import pad_where_faster
@@ -74,6 +75,7 @@ class AtenProgram:
         return function
 
 
+@collector_paused()
 def compile_aten(graph: GraphModule, options: Options, log: GraphLog) -> AtenProgram | Interpreter:
     if reason := _reason_to_interpret(graph, options):
         record_interpreted(graph, reason, log)
