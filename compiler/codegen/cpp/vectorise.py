@@ -1,9 +1,10 @@
 """Chooses the loop whose iterations become vector lanes, by estimating the cost of one element for each choice."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler.loops.expr import TRUE, Expr
+from compiler.loops.expr import TRUE, Expr, walk
 from compiler.loops.index import (
     Apply,
     Axis,
@@ -157,6 +158,7 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
         return 1 if stride in (0, 1) else GATHER_COST_PER_LANE * lanes
 
     everywhere = frozenset(kernel.outer + kernel.inner)
+    sweeps_using = Counter(expr for sweep in kernel.sweeps if choice.tile_axis for expr in walk(sweep.values))
     total = sum(moving(store) * iterations(axes_of(store.offset)) for store in kernel.all_stores)
     for expr in kernel.exprs:
         each: float = own_cost(expr)
@@ -164,6 +166,8 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
             each = moving(expr)
         elif expr.indices and axis is not None and stride_along(expr.indices[0], axis) is None:
             each = lanes / 2 if suits_int32_lanes(expr.indices[0]) else GATHER_COST_PER_LANE * lanes
+        if choice.tile_axis and not expr.axes.isdisjoint(kernel.inner):  # nothing is kept from sweep to sweep
+            each *= max(1, sweeps_using[expr])
         is_innermost = not expr.axes.isdisjoint(kernel.inner) if kernel.inner else axis in expr.axes
         total += each * iterations(everywhere if is_innermost and (axis is None or axis in expr.axes) else expr.axes)
     accumulators = sum(len(sweep.accumulators) for sweep in kernel.sweeps)

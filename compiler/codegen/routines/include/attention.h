@@ -48,15 +48,17 @@ extern "C" int ce_attention(const ce::AttentionArguments* arguments) {
   const Panels key_shape{nullptr, of.key_size, of.keys}, value_shape{nullptr, of.keys, of.value_size};
   const long stride = score_stride(of.keys), blocks = ceil_div(of.queries, query_block);
   const long floats = of.longest() + key_shape.floats() + value_shape.floats() + query_block * stride;
+  Tasks tasks(of.batches * of.heads * blocks, max_threads());
   return parallel_with_scratch(of.work(), floats, [&](int thread, int threads, float* scratch) {
     const Panels keys{scratch + of.longest(), of.key_size, of.keys};
     const Panels values{keys.data + keys.floats(), of.keys, of.value_size};
     const Matrix scores{values.data + values.floats(), stride, 1};
-    const Range tasks = share(of.batches * of.heads * blocks, thread, threads);
     const long sharing = of.heads / of.key_heads;
-    for (long task = tasks.begin; task < tasks.end; ++task) {
-      const long batch = task / blocks / of.heads, head = task / blocks % of.heads;
-      if (task == tasks.begin || task % (blocks * sharing) == 0) {
+    long packed = -1;  // which keys and values the scratch memory holds
+    for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
+      const long task = worker.task, batch = task / blocks / of.heads, head = task / blocks % of.heads;
+      if (packed != task / (blocks * sharing)) {
+        packed = task / (blocks * sharing);
         keys.fill(of.key.of(batch, head / sharing).transposed());
         values.fill(of.value.of(batch, head / sharing));
       }

@@ -70,11 +70,15 @@ class Bottleneck {
 
   CE_INLINE Status run(double work) const {
     const long floats = wide_floats + band * across.outputs * channels;
+    const long bands = ceil_div(down.outputs, band);
+    Tasks tasks(of.depthwise.images * bands, max_threads());
     return parallel_with_scratch(work, floats, [&](int thread, int threads, float* scratch) {
-      const Range own = share(of.depthwise.images * down.outputs, thread, threads);
-      for (long image = own.begin / down.outputs; image * down.outputs < own.end; ++image) {
-        const long first = image * down.outputs;
-        rows(image, {max(own.begin - first, 0), min(own.end - first, down.outputs)}, scratch);
+      Range held{0, 0};
+      long previous = -1;
+      for (Tasks::Worker worker{tasks, thread, threads}; worker.next(); previous = worker.task) {
+        const long row = worker.task % bands * band;
+        if (row == 0 || worker.task != previous + 1) held = {0, 0};
+        compute_band(worker.task / bands, row, scratch, held);
       }
     });
   }
@@ -82,35 +86,35 @@ class Bottleneck {
  private:
   static constexpr long band_floats = 32 * 1024;
 
-  CE_INLINE void rows(long image, Range rows, float* scratch) const {
+  // `held` is the rows of the widened image that the band before has left in the scratch memory.
+  CE_INLINE void compute_band(long image, long row, float* scratch, Range& held) const {
     const Images &input = of.depthwise.input, &output = of.depthwise.output;
     float *const wide = scratch, *const filtered = scratch + wide_floats;
     const long wide_row = across.inputs * channels, filtered_row = across.outputs * channels;
+    const long count = min(band, down.outputs - row);
     Channelwise banded = middle;
-    Range held{0, 0};  // the rows that `wide` has
-    for (long row = rows.begin; row < rows.end; row += band) {
-      const long count = min(band, rows.end - row);
-      if (of.before.filters.data) {
-        const long top = row * down.stride - down.padding, bottom = top + (count - 1) * down.stride + down.window();
-        const Range needed{min(max(top, 0), down.inputs), min(max(bottom, 0), down.inputs)};
-        const long kept = max(0, held.end - needed.begin), pixels = (needed.size() - kept) * across.inputs;
-        if (kept) __builtin_memmove(wide, wide + (needed.begin - held.begin) * wide_row, kept * wide_row * 4);
-        const Lookahead next({input.at(image, 0, needed.end, 0), 0, 1}, 1, pixels * of.before.outer_channels);
-        before.apply(wide + kept * wide_row, input.at(image, 0, needed.begin + kept, 0), pixels, next);
-        banded.of.input = {wide - needed.begin * wide_row, 0, 1, wide_row, channels};
-        held = needed;
-      }
-      if (of.after.filters.data) banded.of.output = {filtered - row * filtered_row, 0, 1, filtered_row, channels};
-      for (long r = row; r < row + count; ++r) banded.row(image, r, {0, across.outputs});
-      if (of.after.filters.data) after.apply(output.at(image, 0, row, 0), filtered, count * across.outputs, {});
+    if (of.before.filters.data) {
+      const long top = row * down.stride - down.padding, bottom = top + (count - 1) * down.stride + down.window();
+      const Range needed{min(max(top, 0), down.inputs), min(max(bottom, 0), down.inputs)};
+      const long kept = max(0, held.end - needed.begin), pixels = (needed.size() - kept) * across.inputs;
+      if (kept) __builtin_memmove(wide, wide + (needed.begin - held.begin) * wide_row, kept * wide_row * 4);
+      const Lookahead next({input.at(image, 0, needed.end, 0), 0, 1}, 1, pixels * of.before.outer_channels);
+      before.apply(wide + kept * wide_row, input.at(image, 0, needed.begin + kept, 0), pixels, next);
+      banded.of.input = {wide - needed.begin * wide_row, 0, 1, wide_row, channels};
+      banded.input_is_cached = true;
+      held = needed;
     }
+    if (of.after.filters.data) banded.of.output = {filtered - row * filtered_row, 0, 1, filtered_row, channels};
+    for (long r = row; r < row + count; ++r) banded.row(image, r, {0, across.outputs});
+    if (of.after.filters.data) after.apply(output.at(image, 0, row, 0), filtered, count * across.outputs, {});
   }
 
   const DepthwiseArguments& of;
   const Channelwise& middle;
   const Axis &down = of.depthwise.down, &across = of.depthwise.across;
   const long channels = of.depthwise.groups;
-  const long band = min(max(1, band_floats / (across.inputs * channels * down.stride)), down.outputs);
+  const long share_of_rows = ceil_div(of.depthwise.images * down.outputs, max_threads());
+  const long band = even_block(down.outputs, min(band_floats / (across.inputs * channels * down.stride), share_of_rows));
   const long wide_floats = round_up(((band - 1) * down.stride + down.window()) * across.inputs * channels, 16);
   const Pointwise before, after;
 };

@@ -26,16 +26,17 @@ class Channelwise {
       pack(first_tap + y * across.taps * tap_step, tap_step, row, across.taps, of.groups);
     }
     const long border = max(across.padding, across.span() - across.padding - across.inputs);
-    sliding = across.dilation == 1 && border <= across.taps / 2 && across.outputs >= run ? slide : nullptr;
+    const bool fills_a_run = across.outputs >= run && of.groups >= lanes;
+    sliding = across.dilation == 1 && border <= across.taps / 2 && fills_a_run ? slide : nullptr;
     epilogue = of.epilogue.prepare(of.output.data, of.groups, of.output.row_stride, memory + of.taps() * tap_floats);
   }
 
   CE_INLINE void run_alone(bool worthwhile) const {
+    const long pieces = ceil_div(of.across.outputs, longest_piece);
+    Tasks tasks(of.images * of.down.outputs * pieces, max_threads());
     parallel(worthwhile, [&](int thread, int threads) {
-      const long pieces = ceil_div(of.across.outputs, longest_piece);
-      const Range tasks = share(of.images * of.down.outputs * pieces, thread, threads);
-      for (long task = tasks.begin; task < tasks.end; ++task) {
-        const long index = task / pieces;
+      for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
+        const long task = worker.task, index = task / pieces;
         row(index / of.down.outputs, index % of.down.outputs, share(of.across.outputs, task % pieces, pieces));
       }
     });
@@ -52,26 +53,27 @@ class Channelwise {
     const float* corner = of.input.at(image, 0, row * of.down.stride - of.down.padding, left);
     float* output = of.output.at(image, 0, row, column);
     const Epilogue epilogue = this->epilogue;
-    for (long channel = 0; channel < channels; channel += lanes) {
-      const FirstLanes part(channels - channel);
+    const long first_fetched = input_is_cached ? rows.end : rows.end - stride;
+    for (long next = 0; next < channels; next += lanes) {
+      const long channel = min(next, channels - lanes);  // the last vector may overlap the one before
       Vec sums[run] = {};
       for (long y = rows.begin; y < rows.end; ++y) {
         const float *input = corner + y * tap_row + channel, *filter = filters + taps * y * filter_step + channel;
         Vec weights[taps];
         CE_UNROLLED for (int tap = 0; tap < taps; ++tap) weights[tap] = load(filter + tap * filter_step);
-        if (y >= rows.end - stride) {
+        if (y >= first_fetched && next % 16 == 0) {
           CE_UNROLLED for (int i = 0; i < run * stride; ++i) __builtin_prefetch(input + ahead + (i + taps / 2) * step);
         }
         CE_UNROLLED for (int i = 0; i < inputs; ++i, input += step) {
           if ((i < taps / 2 && i < real.begin) || (i >= inputs - taps / 2 && i >= real.end)) continue;
-          const Vec x = part.load(input);
+          const Vec x = load(input);
           CE_UNROLLED for (int tap = i % stride; tap < taps; tap += stride) {
             const int pixel = (i - tap) / stride;
             if (i >= tap && pixel < run) sums[pixel] = multiply_add(x, weights[tap], sums[pixel]);
           }
         }
       }
-      const ColumnEpilogue finish(epilogue, channel, part);
+      const ColumnEpilogue finish(epilogue, channel, lanes);
       float* to = output + channel;
       CE_UNROLLED for (int i = 0; i < run; ++i, to += output_step) finish.store(to, sums[i]);
     }
@@ -101,6 +103,7 @@ class Channelwise {
   }
 
   ConvolutionArguments of;
+  bool input_is_cached = false;
 
  private:
   const float* filters;  // [tap][channel]

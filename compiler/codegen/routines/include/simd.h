@@ -123,7 +123,9 @@ class FirstLanes {
   unsigned short mask;
 #elif defined(__AVX2__)
   CE_INLINE FirstLanes(long count) : mask(lane_numbers() < int(min(count, lanes))), whole(count >= lanes) {}
-  CE_INLINE Vec load(const float* from) const { return __builtin_ia32_maskloadps256((const Vec*)from, mask); }
+  CE_INLINE Vec load(const float* from) const {
+    return __builtin_constant_p(whole) && whole ? ce::load(from) : __builtin_ia32_maskloadps256((const Vec*)from, mask);
+  }
   CE_INLINE void store(float* to, Vec x) const {  // a masked store takes dozens of cycles on older AMD cores
     whole ? ce::store(to, x) : __builtin_ia32_maskstoreps256((Vec*)to, mask, x);
   }
