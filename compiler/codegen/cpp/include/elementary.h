@@ -1,7 +1,7 @@
 // Elementary functions on vectors of float or double: 2 to 16 lanes that fit one register.
 //
 // Each is within 4 ulp of the exact result, and treats NaN, infinities, signed zero and subnormals as eager does.
-// Rare functions, and most on doubles, go lane by lane through libm.
+// Rare functions go lane by lane through libm, as do all on doubles but exp, log, tanh, sin, cos and their kin.
 // The coefficients come from tests/sweeps/fit_elementary.py.
 // No system header is included: immintrin.h alone takes longer to parse than a kernel takes to build.
 
@@ -215,18 +215,34 @@ template <class V> inline __attribute__((always_inline)) void wide_log2(V x, Lik
   result = artanh * (2 * log2e) + __builtin_convertvector(e, Wide);
 }
 
+// log of positive, normal, finite doubles. With x = (1 + f) 2^e and s = f / (2 + f), log(1 + f) is 2 artanh(s).
+CE_FUNCTION log_of_ordinary_double(V x) {
+  const auto bits = (Like<unsigned long long, V>)x, biased = (bits + 0x95f619980c433) >> 52;  // steps at sqrt(2)
+  const V e = (V)(biased | 0x4330000000000000) - (0x1p52 + 1023), f = (V)(bits - ((biased - 1023) << 52)) - 1;
+  const V s = f / (f + 2), t = s * s;
+  const V tail = t * polynomial(t, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21);
+  return fma(e, all<V>(0x1.62e42feep-1), f - (s * (f - tail) - e * 0x1.a39ef35793c76p-33));
+}
+
 // x - n pi, with pi in three parts. It needs fused multiply-adds, and |x| below `largest_angle`.
 constexpr float largest_angle = 32768;
 CE_FUNCTION reduce_by_pi(V x, V n) {
-  x = fma(n, all<V>(-0x1.921fb6p+1), x);
-  x = fma(n, all<V>(0x1.777a5cp-24), x);
-  return fma(n, all<V>(0x1.ee59dap-49), x);
+  x = fma(n, all<V>(is_float<V> ? -0x1.921fb6p+1 : -0x1.921fb54442d18p+1), x);
+  x = fma(n, all<V>(is_float<V> ? 0x1.777a5cp-24 : -0x1.1a62633145c07p-53), x);
+  return fma(n, all<V>(is_float<V> ? 0x1.ee59dap-49 : 0x1.f1976b7ed8fbcp-109), x);
 }
+
+// The same as `rounder`, for either type; and the sign bit, where such a sum holds an odd number.
+CE_FUNCTION rounder_for() { return all<V>(is_float<V> ? rounder : 0x1.8p52); }
+CE_FUNCTION sign_if_odd(V shifted) { return (V)((BitsOf<V>)shifted << (8 * sizeof(ElementOf<V>) - 1)); }
 
 CE_FUNCTION sin_near_zero(V r) {
   const V t = r * r;
-  const V sum = fma(polynomial(t, -0.16666658f, 0.00833303f, -0.00019806842f, 2.5994661e-06f), t * r, r);
-  return at_least(at_most(sum, 1), -1);
+  V tail;
+  if constexpr (is_float<V>) tail = polynomial(t, -0.16666658f, 0.00833303f, -0.00019806842f, 2.5994661e-06f);
+  else tail = polynomial(t, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800,
+                         -1. / 1307674368e3, 1. / 355687428096e3, -1. / 121645100408832e3, 1. / 5109094217170944e4);
+  return at_least(at_most(fma(tail, t * r, r), 1), -1);
 }
 
 // asin of |x| up to a half; beyond that, asin(sqrt((1 - |x|) / 2)).
@@ -305,7 +321,11 @@ CE_FUNCTION expm1(V x) {
 CE_FUNCTION sigmoid(V x) { return 1 / (1 + exp(-x)); }
 
 CE_FUNCTION log(V x) {
-  CE_FLOATS(log) {
+  using namespace detail;
+  if constexpr (!is_float<V>) {
+    if (any_lane(~((x >= 0x1p-1022) & (x < infinity)))) return CE_EACH_LANE(__builtin_log(x[i]));
+    return log_of_ordinary_double(x);
+  } else {
     V e;
     const V fraction = log1p_near_zero(split(x, e) - 1);
     return fma(e, all<V>(ln2), fraction);
@@ -331,10 +351,8 @@ CE_FUNCTION log10(V x) {
 
 // log(u), corrected for what was lost in rounding u = 1 + x.
 CE_FUNCTION log1p(V x) {
-  CE_FLOATS(log1p) {
-    const V u = 1 + x, lost = x - (u - 1);
-    return u == 1 ? x : log(u) + (abs(lost) > 0 ? lost / u : V{});
-  }
+  const V u = 1 + x, lost = x - (u - 1);
+  return u == 1 ? x : log(u) + (abs(lost) > 0 ? lost / u : V{});
 }
 
 CE_FUNCTION tanh(V x) {
@@ -398,20 +416,20 @@ CE_FUNCTION erf(V x) {
 }
 
 CE_FUNCTION sin(V x) {
-  CE_FLOATS(sin) {
-    const V a = abs(x), shifted = fma(a, all<V>(1 / pi), all<V>(rounder));
-    if (!CE_FUSES(V) || any_lane(a > largest_angle)) return CE_EACH_LANE(__builtin_sinf(x[i]));
-    return flip(sin_near_zero(reduce_by_pi(a, shifted - rounder)), flip(sign_of(x), (V)((BitsOf<V>)shifted << 31)));
-  }
+  using namespace detail;
+  const V a = abs(x), shifted = fma(a, all<V>(1 / pi), rounder_for<V>());
+  if (!CE_FUSES(V) || any_lane(a > largest_angle))
+    return CE_EACH_LANE(is_float<V> ? __builtin_sinf(x[i]) : __builtin_sin(x[i]));
+  return flip(sin_near_zero(reduce_by_pi(a, shifted - rounder_for<V>())), flip(sign_of(x), sign_if_odd(shifted)));
 }
 
 CE_FUNCTION cos(V x) {
-  CE_FLOATS(cos) {
-    const V a = abs(x), shifted = fma(a, all<V>(1 / pi), all<V>(0.5)) + rounder;
-    if (!CE_FUSES(V) || any_lane(a > largest_angle)) return CE_EACH_LANE(__builtin_cosf(x[i]));
-    const V result = flip(sin_near_zero(reduce_by_pi(a, shifted - rounder - 0.5f)), (V)((BitsOf<V>)shifted << 31));
-    return a < 0x1p-12f ? all<V>(1) : result;
-  }
+  using namespace detail;
+  const V a = abs(x), shifted = fma(a, all<V>(1 / pi), all<V>(0.5)) + rounder_for<V>();
+  if (!CE_FUSES(V) || any_lane(a > largest_angle))
+    return CE_EACH_LANE(is_float<V> ? __builtin_cosf(x[i]) : __builtin_cos(x[i]));
+  const V result = flip(sin_near_zero(reduce_by_pi(a, shifted - rounder_for<V>() - 0.5f)), sign_if_odd(shifted));
+  return a < all<V>(is_float<V> ? 0x1p-12 : 0x1p-27) ? all<V>(1) : result;
 }
 
 CE_FUNCTION tan(V x) {

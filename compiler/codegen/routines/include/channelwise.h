@@ -66,7 +66,7 @@ class Channelwise {
         }
         CE_UNROLLED for (int i = 0; i < inputs; ++i, input += step) {
           if ((i < taps / 2 && i < real.begin) || (i >= inputs - taps / 2 && i >= real.end)) continue;
-          const Vec x = load(input);
+          const Vec x = load_once(input);
           CE_UNROLLED for (int tap = i % stride; tap < taps; tap += stride) {
             const int pixel = (i - tap) / stride;
             if (i >= tap && pixel < run) sums[pixel] = multiply_add(x, weights[tap], sums[pixel]);

@@ -91,6 +91,15 @@ CE_INLINE Vec splat(float x) { return x - Vec{}; }
 CE_INLINE Vec load(const float* from) { return *(const UnalignedVec*)from; }
 CE_INLINE void store(float* to, Vec x) { *(UnalignedVec*)to = x; }
 
+// GCC would load it again for each use, and a loop of multiply-adds then waits for its loads.
+CE_INLINE Vec load_once(const float* from) {
+  Vec x = load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 CE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__clang__)
 #pragma clang fp contract(on)

@@ -28,7 +28,7 @@ CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long coun
     };
     const long whole = depth / lanes * lanes;
     if (whole < depth) add_terms(whole, [part = FirstLanes(depth - whole)](const float* at) { return part.load(at); });
-    for (long k = 0; k < whole; k += lanes) add_terms(k, [](const float* at) { return load(at); });
+    for (long k = 0; k < whole; k += lanes) add_terms(k, [](const float* at) { return load_once(at); });
     Vec folded[rows];
     CE_UNROLLED for (int r = 0; r < rows; ++r) {  // four vectors into one, with lane i holding a part of sum i % 4
       Vec(&p)[together] = partial[r];
