@@ -129,7 +129,7 @@ def summarise(rows, modes):
     """Print the failures and the figures, and say whether they pass."""
     passes = True
     for row in rows:
-        if row["verdict"] in ("wrong", "raises") or row.get("stops"):
+        if row["verdict"] in ("wrong", "raises", "unsettled") or row.get("stops"):
             print(row["name"], row["mode"], row["verdict"], row["detail"] or "", *row.get("stops", [])[:1])
     for mode in modes:
         judged = [row for row in rows if row["mode"] == mode and row["verdict"] != "eager fails"]

@@ -145,6 +145,9 @@ def judge(name, recipe, training, backend):
             return {"verdict": "eager fails", "detail": "two eager runs differ"}
         with contextlib.suppress(Exception):
             if found and not draws:
+                verdict = "unsettled" if largest_error(got, want) < math.inf else verdict  # if eager has no float64
+                exact()
+                verdict = "wrong"
                 wide_error = largest_error(observe(name, recipe, training, True, backend=backend)[0], exact())
                 verdict = (
                     "rounding" if wide_error < ROUNDING_SHRINKS_BY * largest_error(got, want) < math.inf else verdict
