@@ -1,6 +1,5 @@
 """The segment cache: for each place where a trace can start, the entries compiled there, and how a new one is made."""
 
-import gc
 import linecache
 import os
 import sys
@@ -8,8 +7,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch import fx
 from compiler.bridge.tracing_modes import Modes
 from compiler.bytecode.frames import Frame
 from compiler.driver import logs
+from compiler.driver.collector import collector_paused
 from compiler.driver.foresight import foresee_routines
 from compiler.driver.journal import Journal
 from compiler.driver.pipeline import compile_graph
@@ -49,18 +48,6 @@ class _CompileLock:
 
 
 COMPILING = _CompileLock()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects that live on, and each full collection that they set off walks all of torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(eq=False, slots=True)
@@ -146,7 +133,7 @@ class Segments:
                 return False
             started = time.perf_counter()
             try:
-                with _collector_paused():
+                with collector_paused():
                     entry = self._compile(place, start)
                 for listener in self.listeners:
                     listener(entry)

@@ -188,6 +188,8 @@ class Tensors:
             raise Break(_REFUSALS[name], f"{name.strip('_') if name.startswith('__') else name}()")
         if name in _QUERIES:
             return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
+        if tracer.numbers.any_changing and (found := changing_ops.rewrite(tracer, target, args, kwargs)) is not Decline:
+            return found
         if kwargs.get("requires_grad") is True:
             return leaves.new_leaf(tracer, self.record(target, args, kwargs | {"requires_grad": False}, name))
         return self.record(target, args, kwargs, name)
@@ -236,8 +238,6 @@ def _same_geometry(fake: FakeTensor, other: Any) -> bool:
 
 
 def _call_function(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if tracer.numbers.any_changing and (result := changing_ops.rewrite(tracer, function, args, kwargs)) is not Decline:
-        return result
     try:
         return tracer.tensors.call(function.__name__, function, args, kwargs)
     except Break as refusal:
