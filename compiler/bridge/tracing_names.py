@@ -145,6 +145,10 @@ def operator_functions() -> Iterator[Any]:
         yield getattr(torch.masked._ops, name)
 
 
+def fused_encoder_layer_has_fake() -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_transformer_encoder_layer_fwd", "Meta")
+
+
 def scripted_original(scripted: Any) -> Any:
     """The Python function that `torch.jit.script` was given, or None."""
     return getattr(scripted, "_torchdynamo_inline", None)

@@ -52,7 +52,8 @@ def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: Any = False) ->
 def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **options: Any) -> Any:
     if query.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(query.device.type):
         return NotImplemented
-    return functional.scaled_dot_product_attention(query * scale, key, value, *args, **options | {"scale": 1.0})
+    options["scale"] = 1.0
+    return functional.scaled_dot_product_attention(query * scale, key, value, *args, **options)
 
 
 _REWRITES: dict[Any, Any] = {

@@ -7,11 +7,19 @@ import torch
 from torch import nn
 
 from compiler.bridge import tracing_names
-from compiler.tracer.registry import stands_for
+from compiler.tracer.registry import model, stands_for
+from compiler.tracer.values import Decline
 
 _FORWARD = nn.TransformerEncoder.forward
 # A second function with the same code, which the stand-in can call without standing for it.
 _encode = FunctionType(_FORWARD.__code__, _FORWARD.__globals__, None, _FORWARD.__defaults__, _FORWARD.__closure__)
+
+
+@model(torch.backends.mha.get_fastpath_enabled)
+def _is_fast_path_enabled(tracer: Any) -> Any:
+    """Older versions of torch cannot run the fused layer on fakes, so there a layer takes its general path."""
+    is_layer = tracer.frames[-1].routine.code is nn.TransformerEncoderLayer.forward.__code__
+    return False if is_layer and not tracing_names.fused_encoder_layer_has_fake() else Decline
 
 
 @stands_for(tracing_names.DETECT_CAUSAL_MASK)
