@@ -278,8 +278,8 @@ def test_a_call_is_freed_without_the_cycle_collector(function, goes_backward):
 
 
 def test_a_gradient_that_cannot_be_traced_runs_uncompiled_with_the_reason():
-    table = nn.Embedding(5, 2, sparse=True)
-    fast = compiler.compile(table)
-    fast(torch.tensor([1, 3])).sum().backward()
-    assert table.weight.grad.is_sparse
+    table = torch.randn(5, 2, requires_grad=True)
+    fast = compiler.compile(lambda table, ids: table.gather(0, ids, sparse_grad=True))
+    fast(table, torch.tensor([[1, 3]])).sum().backward()
+    assert table.grad.is_sparse
     assert len(compiler.report(fast).table("uncompiled")) == 1
