@@ -38,6 +38,7 @@ SAMPLES = 8
 FEWEST_SAMPLES = 2
 # A smaller kernel would gain a few microseconds, and take longer to build.
 FEWEST_POINTS = 1 << 14
+FEWEST_VECTORS = 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Interior:
 
 def interiors(values: Sequence[Expr], axis: Axis, lanes: int, points: int) -> list[Interior]:
     length = hint(axis.extent)
-    if points < FEWEST_POINTS or length < 2 * lanes or not any(_tests(expr, axis) for expr in ops.walk(values)):
+    is_large = points >= FEWEST_POINTS and length >= FEWEST_VECTORS * lanes
+    if not is_large or not any(_tests(expr, axis) for expr in ops.walk(values)):
         return []
     probes = [_Assuming(axis, (2 * k + 1) * length // (2 * SAMPLES)) for k in range(SAMPLES)]
     for probe in probes:
