@@ -1,8 +1,9 @@
 """Packs the buffers that never leave generated code into one block of scratch memory, reusing what is dead."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +15,12 @@ from compiler.schedule.kernel import Buffer, Kernel, Step
 SLOTS_CONSIDERED = 64
 # A buffer does not take a slot more than this many times its size: a larger one may need it.
 MOST_WASTE = 4
+# Slots start on a cache line, and one line is skipped so that equal slots do not compete for the same cache sets.
+LINE = 64
 # Allocating and freeing a tensor takes microseconds, which a smaller slot is not worth.
 SMALLEST_TRANSIENT_SLOT = 1 << 17
+# An allocator often keeps what a tensor frees, so lending is better even if it raises the peak by this share.
+EARLY_ALLOWANCE = 0.05
 
 
 @dataclass(eq=False)
@@ -54,11 +59,11 @@ def plan_scratch(steps: Sequence[Step], private: Collection[Buffer]) -> dict[Buf
     return slots
 
 
-def live_bytes(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[int]:
+def live_bytes(steps: Sequence[Step], outputs: Collection[Buffer], ignored: Set[Buffer] = frozenset()) -> list[int]:
     """The memory that a graph needs beyond its inputs at each step, at the traced sizes."""
     last, returned, live, total, sizes = last_uses(steps), set(outputs), set[Buffer](), 0, []
     for position, step in enumerate(steps):
-        own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)}
+        own = {buffer for buffer in step.buffers if not isinstance(buffer.array.definition, Input | Constant)} - ignored
         total += sum(map(_bytes, own - live))
         live |= own
         sizes.append(total)
@@ -66,27 +71,56 @@ def live_bytes(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[int]:
     return sizes
 
 
+class Carrier(NamedTuple):
+    """A tensor that holds a slot, `start` bytes in."""
+
+    tensor: Buffer
+    start: int = 0
+
+
 def transient_carriers(
     steps: Sequence[Step], slots: Mapping[Buffer, Slot], outputs: Collection[Buffer]
-) -> dict[Buffer, Buffer]:
+) -> dict[Buffer, Carrier]:
     """For the slots that are done with before the graph's peak, a tensor to hold each one's buffers.
 
-    Scratch memory outlives the call, and would add to that peak. What a tensor frees serves the outputs instead, so a
-    slot is chosen only if they are large enough to use it.
+    Scratch memory outlives the call, and would add to that peak. An output that is first written there lends its
+    memory. Any other slot gets a tensor of its own, if the outputs are large enough to use what that frees.
     """
     returned = sum(map(_bytes, outputs))
-    chosen = {slot for slot in slots.values() if SMALLEST_TRANSIENT_SLOT <= slot.capacity <= returned}
+    chosen = {slot: None for slot in slots.values() if SMALLEST_TRANSIENT_SLOT <= slot.capacity <= returned}
     if not chosen:
         return {}
     sizes, last = live_bytes(steps, outputs), last_uses(steps)
     peak = sizes.index(max(sizes))
-    chosen -= {slot for buffer, slot in slots.items() if last[buffer] >= peak}
-    carriers: dict[Slot, Buffer] = {}
+    for buffer, slot in slots.items():
+        if last[buffer] >= peak:
+            chosen.pop(slot, None)
+    carriers = _lent(steps, peak, chosen, outputs)
+    if carriers:  # the lender is allocated early, which must not make a higher peak
+        others = live_bytes(steps, outputs, {buffer for buffer, slot in slots.items() if slot in carriers})
+        if max(others[:peak]) + _bytes(next(iter(carriers.values())).tensor) > (1 + EARLY_ALLOWANCE) * sizes[peak]:
+            carriers = {}
     for buffer, slot in slots.items():
         if slot in chosen and slot not in carriers:
             shape = (functools.reduce(maximum, slot.sizes),)
-            carriers[slot] = Buffer(replace(buffer.array, name="slot", dtype=torch.uint8, shape=shape), (1,))
+            carriers[slot] = Carrier(Buffer(replace(buffer.array, name="slot", dtype=torch.uint8, shape=shape), (1,)))
     return {buffer: carriers[slot] for buffer, slot in slots.items() if slot in chosen}
+
+
+def _lent(
+    steps: Sequence[Step], peak: int, slots: Collection[Slot], outputs: Collection[Buffer]
+) -> dict[Slot, Carrier]:
+    earlier = {buffer for step in steps[:peak] for buffer in step.buffers}
+    unwritten = [each for each in steps[peak].buffers if each in outputs and each not in earlier]
+    lender = max((each for each in unwritten if isinstance(each.span, int)), key=_bytes, default=None)
+    if lender is None:
+        return {}
+    carriers, used = {}, 0
+    for slot in slots:
+        if all(isinstance(size, int) for size in slot.sizes) and used + slot.capacity <= _bytes(lender):
+            carriers[slot] = Carrier(lender, used)
+            used += slot.capacity // LINE * LINE + 2 * LINE
+    return carriers
 
 
 def _bytes(buffer: Buffer) -> int:

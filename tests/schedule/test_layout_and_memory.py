@@ -83,7 +83,11 @@ def test_scratch_memory_is_given_up_before_a_large_result_is_made(dynamic):
     assert sum(slot.capacity for slot in host.slots) < 256 * 256
     allocated = [position for position, each in enumerate(host.instructions) if isinstance(each, Allocate)]
     freed = [each.buffers for each in host.instructions[: allocated[-1]] if isinstance(each, Free)]
-    assert host.carriers and set(host.carriers.values()) <= {buffer for buffers in freed for buffer in buffers}
+    holders = {carrier.tensor for carrier in host.carriers.values()}
+    if dynamic:  # no output is sure to be large enough to lend its memory
+        assert holders and holders <= {buffer for buffers in freed for buffer in buffers}
+    else:
+        assert holders == {host.schedule.outputs[0].buffer}
 
 
 def test_a_cache_update_touches_only_what_it_writes():

@@ -15,7 +15,6 @@ from compiler.bridge.shim import enum_code
 from compiler.codegen.host.literals import arithmetic_code, number_literal, size_code, sizes_code, string_literal
 from compiler.codegen.host.operators import write_call
 from compiler.codegen.host.program import Allocate, Free, HostProgram, Launch, Pointer, Word
-from compiler.codegen.host.python import LINE
 from compiler.codegen.naming import comment_text, place_of
 from compiler.graph.mutation import OnCopies, written_arguments
 from compiler.graph.operators import named_arguments
@@ -24,7 +23,7 @@ from compiler.loops.index import Size
 from compiler.loops.program import Constant, Input, Operand, Result, leaves
 from compiler.records.errors import ExportError
 from compiler.schedule.kernel import Buffer, Call, Region, Verify
-from compiler.schedule.plan_memory import Slot
+from compiler.schedule.plan_memory import LINE, Slot
 
 # Where a tensor's first element lies among the weights, in bytes.
 PlaceWeight = Callable[[torch.Tensor], int]
@@ -128,7 +127,8 @@ class _Writer:
         elif isinstance(buffer.array.definition, Constant):
             start = f"weights + {self._start(buffer)}"
         else:
-            start = f"frame.address({self._tensor(self._host.carriers.get(buffer, buffer))})"
+            holder, within = self._host.carriers.get(buffer, (buffer, 0))
+            start = f"frame.address({self._tensor(holder)}){f' + {within}' if within else ''}"
         return start if word.offset == 0 else f"{start} + {size_code(word.offset * buffer.dtype.itemsize)}"
 
     def _call(self, step: Call) -> None:

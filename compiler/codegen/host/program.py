@@ -8,7 +8,7 @@ from compiler.loops.expr import Real
 from compiler.loops.index import Size
 from compiler.loops.program import Constant, Input
 from compiler.schedule.kernel import Buffer, Call, Kernel, Region, Schedule, Step, Verify
-from compiler.schedule.plan_memory import Slot, last_uses, live_bytes, plan_scratch, transient_carriers
+from compiler.schedule.plan_memory import Carrier, Slot, last_uses, live_bytes, plan_scratch, transient_carriers
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class HostProgram:
     schedule: Schedule
     instructions: list[Instruction]
     scratch: dict[Buffer, Slot]  # the buffers that are never tensors, only addresses
-    carriers: dict[Buffer, Buffer]  # those that are addresses too, but in a tensor that lives for part of the graph
+    carriers: dict[Buffer, Carrier]  # those that are addresses too, but in a tensor that lives for part of the graph
 
     @property
     def slots(self) -> list[Slot]:
@@ -102,13 +102,14 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
     scratch = plan_scratch(schedule.steps, ours - tensors)
     carriers = transient_carriers(schedule.steps, scratch, ours & outputs.keys())
     scratch = {buffer: slot for buffer, slot in scratch.items() if buffer not in carriers}
-    for buffer in sorted(carriers, key=last.__getitem__):
-        last[carriers[buffer]] = last[buffer]
+    holders = {buffer: carrier.tensor for buffer, carrier in carriers.items()}
+    for buffer, holder in holders.items():
+        last[holder] = max(last.get(holder, 0), last[buffer])
 
     instructions: list[Instruction] = []
-    waiting = ours & tensors | set(carriers.values())
+    waiting = ours & tensors | set(holders.values())
     for position, step in enumerate(schedule.steps):
-        buffers = list(dict.fromkeys(carriers.get(buffer, buffer) for buffer in step.buffers))
+        buffers = list(dict.fromkeys(holders.get(buffer, buffer) for buffer in step.buffers))
         instructions += (Allocate(shaped.get(buffer, buffer.whole)) for buffer in buffers if buffer in waiting)
         waiting.difference_update(buffers)
         instructions.append(launches[step] if step in launches or isinstance(step, Kernel) else step)

@@ -13,7 +13,7 @@ from compiler.loops.expr import Real
 from compiler.loops.index import Apply, Atom, Index, Size, show
 from compiler.loops.program import Constant, Operand
 from compiler.schedule.kernel import Buffer, Call, Region, Verify
-from compiler.schedule.plan_memory import Slot
+from compiler.schedule.plan_memory import LINE, Slot
 
 HELPERS = (
     "empty_strided",
@@ -28,8 +28,6 @@ HELPERS = (
 _RESERVED = (*HELPERS, *keyword.kwlist, "math", "torch", "min", "max", "abs", "round", "int", "float", "inputs")
 _LOCALS = ("scratch", "base", "returned", "observer")
 _QUERIES = {"number": "", "storage_offset": ".storage_offset()", "size": ".shape[{}]", "stride": ".stride()[{}]"}
-# Slots start on a cache line, and one line is skipped so that equal slots do not compete for the same cache sets.
-LINE = 64
 
 
 @dataclass(frozen=True)
@@ -153,8 +151,11 @@ class _Writer:
         if isinstance(word, Pointer):
             if as_tensor:
                 return self._tensor(word.buffer)
-            slot, holder = self._host.scratch.get(word.buffer), self._host.carriers.get(word.buffer, word.buffer)
-            start = f"base + {self._slots[slot]}" if slot else f"{self._tensor(holder)}.data_ptr()"
+            holder, within = self._host.carriers.get(word.buffer, (word.buffer, 0))
+            if slot := self._host.scratch.get(word.buffer):
+                start = f"base + {self._slots[slot]}"
+            else:
+                start = f"{self._tensor(holder)}.data_ptr(){f' + {within}' if within else ''}"
             return start if word.offset == 0 else f"{start} + {_size(word.offset * word.buffer.dtype.itemsize)}"
         if isinstance(word, Real):
             return word.name if as_tensor else f"float_bits({word.name})"
