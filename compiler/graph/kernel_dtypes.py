@@ -1,5 +1,6 @@
 """Whether eager has a kernel for an op's dtypes. A decomposition may well compute what the op itself refuses."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from compiler.bridge.dispatcher import OpOverload, without_autocast, without_mod
 from compiler.bridge.expressions import SYMBOLIC, example_value
 from compiler.graph.operators import map_leaves, tensors_in
 
+_ABOUT_DTYPES = re.compile(r"not implemented for|\bbool", re.IGNORECASE)  # and not about the zeros
 _REFUSED: dict[tuple[Any, ...], bool] = {}
 
 
@@ -25,7 +27,7 @@ def eager_refuses_dtypes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, 
         try:
             op(*map_leaves(_real, args), **map_leaves(_real, kwargs))
         except Exception as error:
-            return _remembered(key, True) if "not implemented for" in str(error) else False
+            return _remembered(key, True) if _ABOUT_DTYPES.search(str(error)) else False
     # On empty tensors a kernel may return before it looks at their dtype.
     return all(example_value(tensor.numel()) for tensor in tensors) and _remembered(key, False)
 

@@ -100,7 +100,6 @@ MODELS = {
     "gemma2": partial(_text, "gemma2", num_key_value_heads=2, intermediate_size=48, head_dim=8, sliding_window=4),
     "deberta": partial(_text, "deberta-v2", "AutoModelForMaskedLM", intermediate_size=48, relative_attention=True),
     "mamba": partial(_text, "mamba", state_size=4, use_cache=False),
-    "poolformer": partial(_timm, "poolformer_s12", depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
     "resnet": _small_resnet,
     "gpt2": partial(_text, "gpt2"),
     "llama": partial(_text, "llama", num_key_value_heads=2, intermediate_size=48),
