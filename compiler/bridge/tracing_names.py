@@ -40,7 +40,7 @@ DYNAMO_HINTS = {
 # The first use of torch.compile in a process patches torch for Dynamo's own sake: each new module is noted in a table,
 # and the optimizers' set-up is marked as disabled.
 DYNAMO_HINTS.add(("torch._dynamo.mutation_guard", "tag"))
-DISABLED_FOR_DYNAMO_ONLY = ("_init_group", "zero_grad", "manual_seed")
+DISABLED_FOR_DYNAMO_ONLY = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_init_group", "zero_grad", "manual_seed")
 
 GRAD, GRAD_AND_VALUE = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
 VMAP = vmap.vmap_impl

@@ -20,11 +20,13 @@ def test_modules_made_on_the_way_cause_no_break():
     assert compiler.report(fast).table("kernels")
 
 
-def test_an_optimizer_step_is_still_one_graph():
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_optimizer_step_is_still_one_graph(optimizer, fused):
     ours, eagers = (nn.Parameter(torch.ones(5)) for _ in range(2))
     ours.grad, eagers.grad = torch.arange(5.0), torch.arange(5.0)
-    fast = compiler.compile(torch.optim.AdamW([ours]).step, fullgraph=True)
+    fast = compiler.compile(optimizer([ours], fused=fused).step, fullgraph=True)
     fast()
-    torch.optim.AdamW([eagers]).step()
+    optimizer([eagers], fused=fused).step()
     torch.testing.assert_close(ours, eagers)
     assert compiler.report(fast).table("kernels")
