@@ -106,7 +106,7 @@ ranks-check: $(READY)  ## Train the GPT-2 workload on two ranks under DDP and FS
 
 .PHONY: training
 
-training: $(READY)  ## Train a dozen small architectures beside eager, in float64; ARGS names some of them
+training: $(READY)  ## Train the workloads and 17 small architectures beside eager, in float64; ARGS names some of them
 	$(BIN)/python -m tests.graph.loss_curves $(ARGS)
 
 .PHONY: zoo modules programs test-matrix
