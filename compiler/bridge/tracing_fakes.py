@@ -203,3 +203,14 @@ def graph_module(graph: torch.fx.Graph) -> torch.fx.GraphModule:
     from torch.fx._lazy_graph_module import _LazyGraphModule
 
     return _LazyGraphModule(torch.nn.Module(), graph)
+
+
+def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """A lazy module's own `forward` goes through `__call__`, which runs global hooks and prints any exception."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    def forward(*inputs: Any) -> Any:
+        _LazyGraphModule.force_recompile(module)
+        return module.forward(*inputs)
+
+    return forward

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from compiler.bridge.dispatcher import autocast_is_on
+from compiler.bridge.tracing_fakes import forward_of
 from compiler.driver.backend import compile_aten
 from compiler.driver.frozen import FrozenProgram
 from compiler.driver.training import Training
@@ -37,7 +38,7 @@ def compile_graph(
     if callable(options.backend):
         return _as_captured(options.backend(captured, list(real_inputs)), captured, fake_inputs)
     if options.backend == "eager":
-        return _as_captured(captured.forward, captured, fake_inputs)
+        return _as_captured(forward_of(captured), captured, fake_inputs)
     try:
         with _timed(log, "functionalise"):
             functional = functionalise(captured, fake_inputs, real_inputs, has_lowering)
@@ -75,6 +76,7 @@ def _as_captured(forward: Run, captured: fx.GraphModule, fake_inputs: Sequence[A
 def _counted(captured: fx.GraphModule, reason: str, log: GraphLog) -> Run:
     """The captured graph on ATen, with a row in `uncompiled` from its first call on."""
     rows: list[Row] = []
+    forward = forward_of(captured)
 
     def run(*inputs: Any) -> Sequence[Any]:
         if not rows:
@@ -82,7 +84,7 @@ def _counted(captured: fx.GraphModule, reason: str, log: GraphLog) -> Run:
             cells = {"function": log.row["function"], "reason": reason, "kind": "graph", "calls": 0}
             rows.append(log.add("uncompiled", **cells, **location_cells(next(filter(None, places), None))))
         rows[0]["calls"] += 1
-        return captured.forward(*inputs)
+        return forward(*inputs)
 
     return run
 

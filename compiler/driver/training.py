@@ -8,6 +8,7 @@ from torch import fx
 
 from compiler.bridge.dispatcher import without_modes
 from compiler.bridge.expressions import guard_count
+from compiler.bridge.tracing_fakes import forward_of
 from compiler.driver import logs
 from compiler.driver.backend import AtenProgram, compile_aten
 from compiler.graph.extract import ancestors
@@ -55,7 +56,7 @@ class Training:
         steady = [given.position for given in trace.inputs if given.node in needed and given.position not in changed]
         draws = self.functional.library_draws
         return EagerBackward(
-            self.captured, joint.roots, joint.input_positions, steady, changed, trace.input_count, draws
+            forward_of(self.captured), joint.roots, joint.input_positions, steady, changed, trace.input_count, draws
         )
 
     def _compile_backward(self, request: Request) -> CompiledBackward | None:

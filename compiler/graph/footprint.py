@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from compiler.bridge.dispatcher import DispatchMode, fake_execution, fake_mode_of, name_of, storage_key
+from compiler.bridge.tracing_fakes import forward_of
 from compiler.graph.mutation import written_arguments
 from compiler.graph.operators import draws_random, named_arguments, tensors_in
 
@@ -41,7 +42,7 @@ def footprint(captured: fx.GraphModule, fake_inputs: Sequence[Any]) -> Footprint
         with fake_execution(fake_mode_of(fake_inputs)):
             aliases = {position: fake.detach() for position, fake in tensors.items()}
             with _Watcher() as watcher:
-                captured.forward(*(aliases.get(position, fake) for position, fake in enumerate(fake_inputs)))
+                forward_of(captured)(*(aliases.get(position, fake) for position, fake in enumerate(fake_inputs)))
     except Exception:  # Then assume the worst.
         return Footprint([position for position, fake in tensors.items() if fake.layout == torch.strided], True)
     changed = [position for position, fake in tensors.items() if storage_key(fake) in watcher.written]
