@@ -1,5 +1,6 @@
 """Run time and first-call time of the workloads, beside eager and Inductor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,10 @@ from benchmarks.cases import Case
 from benchmarks.turns import by_turns, seconds_of
 from benchmarks.workloads import KERNELS
 from compiler.toolchain.timing import memory_bandwidth, peak_flops
+
+# Once for a run, and for long enough to outlast a neighbour on a shared core: in 0.1 s the peak has come out at half.
+_bandwidth = functools.cache(lambda: memory_bandwidth(budget_seconds=3))
+_peak = functools.cache(lambda: peak_flops(budget_seconds=3))
 
 
 def against_inductor(case: Case, seconds: float) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -69,7 +74,7 @@ def _share_of_the_machine(case: Case, function: Callable, seconds: float) -> dic
         moved = sum(
             row["bytes"] * row["launches"] for row in compiler.report(function).table("kernels") if not row["graph"]
         )
-        return {"% of bandwidth": 100 * moved / seconds / memory_bandwidth()}
+        return {"% of bandwidth": 100 * moved / seconds / _bandwidth()}
     with FlopCounterMode(display=False) as counter:
         case.step(case.function)()
-    return {"% of peak FLOP/s": 100 * counter.get_total_flops() / seconds / peak_flops()}
+    return {"% of peak FLOP/s": 100 * counter.get_total_flops() / seconds / _peak()}

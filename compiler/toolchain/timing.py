@@ -66,18 +66,18 @@ def measure(call: Callable[[], object], budget_seconds: float = 0.05) -> float:
     return statistics.median(samples(call, budget_seconds))
 
 
-def memory_bandwidth() -> float:
+def memory_bandwidth(budget_seconds: float = 0.1) -> float:
     """Bytes read and written per second by a copy of a large array, on torch's current number of threads."""
 
     def copy() -> float:
         source = torch.ones(_STREAM_FLOATS, dtype=torch.float32, device="cpu")
         target = torch.empty_like(source)
-        return 2 * source.nbytes / min(samples(lambda: target.copy_(source), 0.1))
+        return 2 * source.nbytes / min(samples(lambda: target.copy_(source), budget_seconds))
 
-    return cache.remember(cache.key("memory bandwidth", torch.get_num_threads()), copy)[0]
+    return cache.remember(cache.key("memory bandwidth", torch.get_num_threads(), budget_seconds), copy)[0]
 
 
-def peak_flops() -> float:
+def peak_flops(budget_seconds: float = 0.1) -> float:
     """Float32 operations per second of nothing but multiply-adds, on torch's current number of threads."""
     isa = native_isa()
 
@@ -90,10 +90,10 @@ def peak_flops() -> float:
             threads.value = 0
             function(ctypes.c_long(_FMA_STEPS), ctypes.c_float(0.5), ctypes.byref(threads))
 
-        seconds = min(samples(call, 0.1))
+        seconds = min(samples(call, budget_seconds))
         return threads.value * _FMA_STEPS * _FMA_CHAINS * (isa.vector_bytes // 4) * 2 / seconds
 
-    return cache.remember(cache.key("peak flops", isa.name, torch.get_num_threads()), multiply_add)[0]
+    return cache.remember(cache.key("peak flops", isa.name, torch.get_num_threads(), budget_seconds), multiply_add)[0]
 
 
 def machine_limits() -> dict[str, object]:
