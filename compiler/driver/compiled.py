@@ -20,6 +20,7 @@ from compiler.guards.writer import Miss
 from compiler.records.errors import CheckFailed, CompilerError, RaisedAfterGraph
 from compiler.records.history import History
 from compiler.records.options import Options
+from compiler.tracer import finite_bets
 from compiler.tracer.breaks import GiveUp, Stop
 from compiler.tracer.capture import Call, Detour, definition_of
 from compiler.tracer.markers import is_tracing
@@ -197,7 +198,11 @@ class _Walk:
                 isinstance(error, CompilerError) and not isinstance(error, CheckFailed)
             ):
                 raise error
-            stop = GiveUp("graph-raised", type(error).__name__)
+            if finite_bets.LOST in str(error):
+                stop = GiveUp("not-finite")
+                self._segments.finite_bet.holds = self._segments.options.fullgraph  # which rules out a break
+            else:
+                stop = GiveUp("graph-raised", type(error).__name__)
             stop.location = place.location
             logs.logger("faults").info("the graph of %s raised", place.function, exc_info=error)
         assert stop is not None

@@ -54,7 +54,8 @@ def _count(compiled: Compiled, options: Options, marked: Mapping[str, Sequence[i
         call = Call(compiled.target, *signature.example())
         with torch.set_grad_enabled(signature.grad_enabled), COMPILING.held:
             if all(check(*call) is Miss for check in checks):
-                with capture(call, Settings(profile, options.dynamic, marked=marked)) as traced:
+                settings = Settings(profile, options.dynamic, marked=marked, finite_bet=compiled.segments.finite_bet)
+                with capture(call, settings) as traced:
                     checks.append(guard_function(traced.guards, FROM_CALL))
                 profile.commit()
     return len(checks)

@@ -31,6 +31,7 @@ from compiler.records.options import Options
 from compiler.records.tables import Row
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.capture import FROM_BREAK, FROM_CALL, Call, Capture, capture
+from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.profile import Profile
 from compiler.tracer.tracer import Settings, is_library
 
@@ -96,6 +97,7 @@ class Segments:
         self.journal = journal
         self.places: list[Place] = []
         self.listeners: list[Callable[[Entry], None]] = []  # each sees a new entry before it first runs
+        self.finite_bet = FiniteBet()
         self._after_break: dict[tuple, Place] = {}
         self._module_paths: dict[int, str] = {}
         self._warned: set[str] = set()
@@ -122,6 +124,7 @@ class Segments:
                 place.entries.clear()
                 place.profile, place.closed = Profile(), None
             self._warned.clear()
+            self.finite_bet = FiniteBet()
 
     def extend(self, place: Place, start: Call | list[Frame], tried: int) -> bool:
         """Give a place an entry for `start`, or close it. False if another thread has changed it meanwhile."""
@@ -151,6 +154,7 @@ class Segments:
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
+        settings.finite_bet = self.finite_bet
         settings.module_paths = self._module_paths
         settings.call_site = call_site()
         settings.observe_op = foresee_routines(self.options)

@@ -34,6 +34,8 @@ HINTS = {
     "code": "The function was edited or replaced. That needs a new graph.",
     "aliasing": "Arguments that are one object, or share memory, need a graph of their own. Pass a clone to avoid it.",
     "mode": "Each grad, autocast and default-dtype setting has its own graph. Call the function under one of them.",
+    "finite": "A test for NaN or infinity found one, so it is now a break. To keep one graph, replace such values with "
+    "torch.nan_to_num or torch.where, and do not branch.",
     "condition": "The code takes another branch now. Each combination of branches has its own graph.",
 }
 

@@ -268,7 +268,7 @@ def find(tracer: Tracer, owner: Any, name: str, required: bool = False) -> Any:
     if kind is Variable or kind is torch.SymInt or is_value(owner):
         return _of_value(tracer, owner, name)
     if kind is Opaque:
-        raise Break("tensor-kind", owner.source.label)
+        return tracer.tensors.attribute_of_opaque(owner, name)
     if kind is MethodType and name not in ("__self__", "__func__", "__call__", "__class__"):
         return find(tracer, owner.__func__, name, required)
     if name == "result" and kind in (TracedGenerator, Generator):
@@ -398,7 +398,7 @@ def assign(tracer: Tracer, owner: Any, name: Any, value: Any = NULL) -> None:
     if type(owner) is FakeTensor:
         return tracer.tensors.assign(owner, name, value)
     if type(owner) is Opaque:
-        raise Break("tensor-kind", owner.source.label)
+        raise owner.refusal()
     rule = "__delattr__" if value is NULL else "__setattr__"
     if _overrides(tracer, tracer.type_of(owner), rule):
         tracer.call_special(owner, rule, name, *(() if value is NULL else (value,)))

@@ -110,6 +110,10 @@ CATALOGUE = {
         "the graph raised {}, so eager ran the call",
         "The exception is eager's own: look at the values of the inputs.",
     ),
+    "not-finite": Reason(
+        "a test for NaN or infinity found one, so eager ran the call",
+        "The graph was made for finite values. Without fullgraph, later calls are compiled with a break at the test.",
+    ),
     "unsteady": Reason(
         "something that the code reads changed while it was being compiled",
         "Another thread, or a value that differs at each read, is the usual cause. Pass the value as an argument.",
@@ -126,6 +130,7 @@ class Stop(Exception):
 
     def __init__(self, kind: str, detail: object = "") -> None:
         self.kind = kind
+        self.detail = detail
         self.reason = CATALOGUE[kind].text.format(detail)
         self.hint = CATALOGUE[kind].hint
         self.stack: list[Location] = []  # outermost first

@@ -18,7 +18,7 @@ from compiler.tracer import arrays, dicts, sequences, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
 from compiler.tracer.registry import methods, model, model_each
-from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant, is_value
+from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant, is_deferred, is_value
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -63,7 +63,7 @@ def _is_simple(value: Any) -> bool:
 def _reject_opaque(*values: Any) -> None:
     for value in values:
         if type(value) is Opaque:
-            raise Break("tensor-kind", value.source.label)
+            raise value.refusal()
 
 
 @model_each(*_METHODS)
@@ -71,6 +71,8 @@ def binary(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
     left_kind, right_kind = type(left), type(right)
     if left_kind in SCALARS and right_kind in SCALARS:
         return natively(function, left, right)
+    if is_deferred(left) or is_deferred(right):
+        return tracer.tensors.record(function, (left, right), {}, function.__name__)
     if left_kind is FakeTensor or right_kind is FakeTensor:
         if issubclass(left_kind, _TENSOR_OPERANDS) and issubclass(right_kind, _TENSOR_OPERANDS):
             if left_kind is numpy.ndarray:
@@ -152,6 +154,8 @@ def _attempt(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
 @model_each(*_OUT_OF_PLACE)
 def _in_place(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
     kind = type(left)
+    if is_deferred(left) or (kind is FakeTensor and is_deferred(right)):
+        return tracer.tensors.record(function, (left, right), {}, function.__name__)
     if kind is FakeTensor and type(right) is numpy.ndarray:  # the tensor declines, so nothing is written in place
         return binary(_OUT_OF_PLACE[function], tracer, left, right)
     if kind is FakeTensor and issubclass(type(right), _TENSOR_OPERANDS):
@@ -172,8 +176,8 @@ def _pow(tracer: Tracer, base: Any, exp: Any, mod: Any = None) -> Any:
 
 @model_each(*_UNARY)
 def _unary(function: Any, tracer: Tracer, value: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(value) is FakeTensor and function.__module__ != "math" and function is not round:
-        return tracer.recorder.record(operator.abs if function is abs else function, (value,), {})
+    if (type(value) is FakeTensor or is_deferred(value)) and function.__module__ != "math" and function is not round:
+        return tracer.tensors.record(operator.abs if function is abs else function, (value,), {}, function.__name__)
     if type(value) is FakeTensor and function.__module__ == "math":
         value = tracer.tensors.value_of(value, function.__name__)
     if _is_simple(value):
@@ -257,7 +261,7 @@ def _len(tracer: Tracer, value: Any) -> Any:
 @model(operator.getitem)
 def _getitem(tracer: Tracer, container: Any, key: Any) -> Any:
     kind = type(container)
-    if kind is FakeTensor:
+    if kind is FakeTensor or is_deferred(container):
         return tracer.tensors.record(operator.getitem, (container, key), {}, "getitem")
     if kind is dict:
         return dicts.getitem(tracer, container, key)

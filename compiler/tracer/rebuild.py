@@ -30,8 +30,10 @@ from compiler.tracer.values import (
     C_METHODS,
     DICT_VIEWS,
     Identity,
+    Opaque,
     TracedGenerator,
     is_constant,
+    is_deferred,
     is_mutable_class,
     native_base,
 )
@@ -80,6 +82,8 @@ class Rebuilder:
             return writer.read(self._tracer.numbers.variable(value).source)
         if kind is FakeTensor:
             return self._output(value)
+        if is_deferred(value):
+            raise value.origin.retraction
         if kind is TracedGenerator:
             return self._generator(value)
         if kind is Frame:
@@ -249,7 +253,7 @@ class Rebuilder:
     def _is_needed(self, frame: Frame, slot: int) -> bool:
         """A tensor that nothing will read again need not leave the graph."""
         value = frame.locals[slot]
-        if type(value) not in (FakeTensor, numpy.ndarray) or id(value) in self._tracer.outside.known:
+        if type(value) not in (FakeTensor, Opaque, numpy.ndarray) or id(value) in self._tracer.outside.known:
             return True
         # A frame that waits for a call may yet go to the handler around that call.
         handler = frame.current.handler

@@ -75,6 +75,7 @@ class Recorder:
         self._regions = 0
         self.has_autocast = False  # some op has run under it
         self.uses_offsets = False
+        self.calls_foreign_ops = False  # they may have effects, which a second run would repeat
         self.checkpoint: int | None = None  # the call of `checkpoint` that is being traced
         self.entry_modes = self.modes = self._graph_modes = tracing_modes.current_modes()
         self._nodes: dict[int, tuple[FakeTensor, fx.Node]] = {}
@@ -288,7 +289,7 @@ class Recorder:
         if issubclass(kind, str | int):
             return str.__str__(value) if issubclass(kind, str) else int.__int__(value)
         if kind is Opaque:
-            raise Break("tensor-kind", value.source.label)
+            raise value.refusal()
         if kind is torch.Generator:
             raise Break("random", "an op with generator=")
         raise Break("object", f"passing {name_of(value)} to an op")

@@ -16,11 +16,23 @@ from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
-from compiler.tracer import arrays, attributes, changing_ops, checks, known_values, leaves, tensor_standins, value_ops
+from compiler.tracer import (
+    arrays,
+    attributes,
+    changing_ops,
+    checks,
+    finite_bets,
+    known_values,
+    leaves,
+    selection_ops,
+    tensor_standins,
+    value_ops,
+)
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
-from compiler.tracer.values import C_FIELDS, C_METHODS, NUMPY_SCALARS, Decline, Opaque
+from compiler.tracer.selections import selection_in
+from compiler.tracer.values import C_FIELDS, C_METHODS, NUMPY_SCALARS, Decline, Opaque, is_deferred
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -36,6 +48,7 @@ _QUERIES = frozenset({
     "is_signed", "element_size", "get_device", "is_same_size", "is_conj", "is_neg", "result_type", "has_names",
     "dim_order", "_has_compatible_shallow_copy_type",
 })  # fmt: skip
+_SAME_FOR_ANY_LENGTH = ("dim", "ndimension", "is_floating_point", "is_complex", "element_size")
 _REFUSED = {
     "autograd": (
         "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_is_view", "is_inference",
@@ -93,6 +106,14 @@ class Tensors:
         if id(found) in MODELS:  # nobody hides a method of Tensor behind an attribute of one tensor
             return attributes.bind(tracer, found, fake, kind)
         return tracer.finish(attributes.generic(tracer, fake, name))
+
+    def attribute_of_opaque(self, tensor: Opaque, name: str) -> Any:
+        if (selection := selection_in(tensor)) is not None:
+            if name in _METADATA or name in _DEVICE_TESTS:
+                return self.attribute(selection.rows, name)
+            if id(found := self._tracer.lookup(torch.Tensor, name)) in MODELS:
+                return attributes.bind(self._tracer, found, tensor, torch.Tensor)
+        raise tensor.refusal()
 
     def _autograd_attribute(self, fake: FakeTensor, name: str) -> Any:
         outside = self._tracer.outside
@@ -167,14 +188,16 @@ class Tensors:
         """`reader` is `item`, `float` or one of their kin."""
         if (value := known_values.constant_value(self._tracer, fake)) is not None:
             return natively(reader, value)
-        if (checked := checks.operand_of_check(self._tracer, reader.__name__, fake)) is None:
+        if (checked := checks.operand_of_check(self._tracer, reader.__name__, fake)) is not None:
+            return checked
+        if (truth := finite_bets.assumed_truth(self._tracer, fake, is_number=True)) is None:
             raise Break("value", f"{reader.__name__}()")
-        return checked
+        return natively(reader, torch.tensor(truth, dtype=fake.dtype, device="cpu"))
 
     def truth(self, fake: FakeTensor) -> bool:
         value = known_values.constant_value(self._tracer, fake)
         truth = checks.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
-        if truth is None:
+        if truth is None and (truth := finite_bets.assumed_truth(self._tracer, fake)) is None:
             raise Break("branch")
         return truth
 
@@ -196,12 +219,17 @@ class Tensors:
 
     def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
         """Add an op to the graph. If it needs the values of its arguments, there may still be a way."""
+        tracer = self._tracer
+        if tracer.selections.any_made and (first := selection_ops.first_deferred(args, kwargs)):
+            return selection_ops.record(tracer, target, args, kwargs, name, first)
         try:
-            return self._tracer.recorder.record(target, args, kwargs, name)
+            return tracer.recorder.record(target, args, kwargs, name)
         except Break as refusal:
             if refusal.kind not in ("value", "size", "op-error"):
                 raise
-            result = value_ops.record(self._tracer, target, args, kwargs, name, refusal)
+            result = value_ops.record(tracer, target, args, kwargs, name, refusal)
+            if result is Decline and refusal.kind == "size":
+                result = tracer.selections.start(name, args, kwargs, refusal)
             if result is Decline:
                 raise
             return result
@@ -213,6 +241,7 @@ class Tensors:
             operator = tracing_names.custom_operator(operator)
         if tracing_names.is_collective(operator):
             raise Break("collective", operator.__name__)
+        self._tracer.recorder.calls_foreign_ops |= not str(operator).startswith("aten.")
         return self._tracer.recorder.record(operator, args, kwargs)
 
     def legacy_constructor(self, dtype: torch.dtype, device: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -247,10 +276,12 @@ def _call_function(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) 
 
 
 def _call_method(name: str, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if args and (selection := selection_in(args[0])):
+        if name in _SAME_FOR_ANY_LENGTH:
+            return tracer.tensors.call(name, name, (selection.rows, *args[1:]), kwargs)
+        return tracer.tensors.record(name, args, kwargs, name)
     if not args or type(args[0]) is not FakeTensor:
-        raise Break(
-            "tensor-kind", args[0].source.label if args and type(args[0]) is Opaque else f"the receiver of {name}"
-        )
+        raise args[0].refusal() if args and type(args[0]) is Opaque else Break("tensor-kind", f"the receiver of {name}")
     if name in _AS_BUILTINS:
         return tracer.invoke(_AS_BUILTINS[name], args, kwargs)
     if name == "item":
@@ -290,7 +321,11 @@ def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> Any:
 def _has_torch_function(tracer: Tracer, *values: Any) -> bool:
     for value in values:
         for item in tracer.items_of(value) if type(value) in (tuple, list) else (value,):
-            if type(item) is not FakeTensor and hasattr(tracer.type_of(item), "__torch_function__"):
+            if (
+                type(item) is not FakeTensor
+                and not is_deferred(item)
+                and hasattr(tracer.type_of(item), "__torch_function__")
+            ):
                 raise Break("tensor-kind", f"a {tracer.type_of(item).__name__}")
     return False
 

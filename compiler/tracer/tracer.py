@@ -37,6 +37,7 @@ from compiler.tracer import (
 from compiler.tracer.arrays import Arrays
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.copies import Copies
+from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.inputs import Inputs
 from compiler.tracer.metadata import Metadata
 from compiler.tracer.modes import ModeState
@@ -45,6 +46,7 @@ from compiler.tracer.numbers import Numbers
 from compiler.tracer.outside import Outside
 from compiler.tracer.profile import Profile
 from compiler.tracer.recorder import Recorder
+from compiler.tracer.selections import Selections
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
@@ -82,6 +84,7 @@ class Settings:
     resumed: bool = False  # it starts after a break
     fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
     guards_values: bool = True  # of small buffers; an exported library has no guards
+    finite_bet: FiniteBet | None = None
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
     call_site: Location | None = None  # the caller's line, for code that is all torch's, such as a bare Sequential
@@ -102,6 +105,7 @@ class Tracer(Machine):
         self.modules = Modules(self)
         self.tensors = Tensors(self)
         self.copies = Copies(self)
+        self.selections = Selections(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
         self.lookup = self.classes.lookup
@@ -245,7 +249,7 @@ class Tracer(Machine):
     def invoke_special(self, owner: Any, name: str, *args: Any) -> Any:
         """Call a method that is looked up on the type alone."""
         if type(owner) is Opaque:
-            raise Break("tensor-kind", owner.source.label)
+            raise owner.refusal()
         kind = self.type_of(owner)
         method = self.lookup(kind, name)
         if method is NULL or method is None:

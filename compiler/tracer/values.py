@@ -5,6 +5,7 @@ import decimal
 import enum
 import re
 import types
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -13,6 +14,7 @@ import torch
 from compiler.bridge import tracing_names
 from compiler.bytecode.frames import Frame, Suspendable
 from compiler.guards.sources import Source
+from compiler.tracer.breaks import Break, Retraction
 
 
 class Variable:
@@ -27,14 +29,30 @@ class Variable:
         self.symbol: Any = None
 
 
+@dataclass(eq=False)
+class Deferred:
+    """A result whose size depends on data. If it is ever needed, `retraction` puts a break where it was made."""
+
+    retraction: Retraction
+
+
 class Opaque:
-    """A tensor that no graph can take. It can be passed around, and any use of it is a break."""
+    """A tensor that no graph can take or give. It can be passed around, and nearly any use of it is a break."""
 
-    __slots__ = ("kind", "source")
+    __slots__ = ("kind", "origin")
 
-    def __init__(self, kind: type, source: Source) -> None:
+    def __init__(self, kind: type, origin: Source | Deferred) -> None:
         self.kind = kind
-        self.source = source
+        self.origin = origin
+
+    def refusal(self) -> Break:
+        if isinstance(self.origin, Deferred):
+            return Break("size", self.origin.retraction.stop.detail)
+        return Break("tensor-kind", self.origin.label)
+
+
+def is_deferred(value: Any) -> bool:
+    return type(value) is Opaque and isinstance(value.origin, Deferred)
 
 
 class Identity:

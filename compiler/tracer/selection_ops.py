@@ -1,0 +1,305 @@
+"""The ops that a selection (`x[mask]`) can go through without its length: elementwise ops, reductions and losses."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bridge.tracing_names import assert_in_graph
+from compiler.bytecode.machine import Raised
+from compiler.tracer.breaks import Break
+from compiler.tracer.outside import make_tuple
+from compiler.tracer.selections import Selection, dimensions_from, is_basic, selection_in, spread
+from compiler.tracer.values import Decline, Opaque, is_deferred
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+# Their other arguments, if any, are not operands.
+_CONVERSIONS = frozenset({
+    "to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "detach", "clone", "zeros_like",
+    "ones_like", "full_like",
+})  # fmt: skip
+_ELEMENTWISE = frozenset({
+    "where", "softplus", "log_sigmoid", "leaky_relu", "elu", "gelu", "hardtanh", "clip", "square", "isfinite",
+    "subtract", "multiply", "divide", "floor_divide", "masked_fill",
+})  # fmt: skip
+# What a reduction may be given in the rows that are not selected. None is an extreme of the dtype.
+_NEUTRAL: dict[str, Any] = {
+    "sum": 0, "nansum": 0, "any": 0, "count_nonzero": 0, "norm": 0, "vector_norm": 0, "all": 1, "prod": 1,
+    "max": None, "amax": None, "min": None, "amin": None, "logsumexp": None,
+}  # fmt: skip
+_MOMENTS = ("mean", "var", "std")
+_ALONG_A_DIMENSION = frozenset({*_NEUTRAL, *_MOMENTS, "softmax", "log_softmax", "argmax", "argmin", "cumsum"})
+_ELEMENTWISE_LOSSES = (
+    F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
+)  # fmt: skip
+_CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
+
+
+def first_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> Opaque | None:
+    """The first argument, or item of an index, whose size depends on a mask."""
+    for value in (*args, *kwargs.values()):
+        for item in value if type(value) is tuple else (value,):
+            if is_deferred(item):
+                return item
+    return None
+
+
+def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, first: Opaque) -> Any:
+    """The result of an op that has `first` among its arguments. What cannot be done, or fails, is a break."""
+    try:
+        result = _record(tracer, target, args, kwargs, name) if tracer.selections.are_allowed() else Decline
+    except (Break, Raised):
+        result = Decline
+    if result is Decline:
+        raise first.refusal()
+    return result
+
+
+def _record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    if name in ("getitem", "setitem") and type(args[0]) is FakeTensor:
+        return _index(tracer, target, args, name)
+    chosen = [found for value in (*args, *kwargs.values()) if (found := selection_in(value))]
+    if target in _CLASS_LOSSES:
+        return _class_loss(tracer, target, args, kwargs)
+    if not chosen or "out" in kwargs or not all(map(chosen[0].is_aligned_with, chosen)):
+        return Decline
+    call = _Call(tracer, target, args, kwargs, name, chosen[0])
+    if target in _ELEMENTWISE_LOSSES:
+        return call.loss()
+    has_one_tensor = sum(map(tracer.is_tensor, (*args, *kwargs.values()))) == 1
+    if args and selection_in(args[0]):
+        if name in _CONVERSIONS:
+            return call.wrapped(call.on_rows())
+        if name in _ALONG_A_DIMENSION and has_one_tensor:
+            return call.along_dimensions()
+        if name == "getitem" and len(chosen) == 2:
+            return tracer.selections.narrow(*chosen)
+        if name in ("getitem", "unsqueeze"):
+            return call.view()
+        if name in ("view", "reshape", "flatten"):
+            return call.flat()
+    return call.elementwise() if _is_elementwise(target, name) else Decline
+
+
+def _index(tracer: Tracer, target: Any, args: Sequence[Any], name: str) -> Any:
+    source, key, *values = args
+    if (masks := tracer.selections.with_masks(key)) is not None:
+        fits = tracer.selections.fits(source, masks)
+        return tracer.tensors.record(target, (source, masks, *values), {}, name) if fits else Decline
+    value = selection_in(values[0]) if values else None
+    return Decline if value is None else tracer.selections.write(source, key, value)
+
+
+@functools.cache
+def _is_elementwise(target: Any, name: str) -> bool:
+    if getattr(operator, name, None) is target:
+        return "matmul" not in name and "item" not in name
+    packet = getattr(torch.ops.aten, name, None)
+    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags} if packet else set()
+    return name in _ELEMENTWISE or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags)
+
+
+class _Call:
+    """One op, whose selections all have the places of `like`."""
+
+    def __init__(
+        self, tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, like: Selection
+    ) -> None:
+        self._tracer, self._target, self._name, self._like = tracer, target, name, like
+        self._args, self._kwargs = args, kwargs
+
+    def on_rows(self, convert: Any = None) -> Any:
+        convert = convert or (lambda value: found.rows if (found := selection_in(value)) else value)
+        args, kwargs = list(map(convert, self._args)), {key: convert(value) for key, value in self._kwargs.items()}
+        return self._tracer.recorder.record(self._target, args, kwargs, self._name)
+
+    def wrapped(self, rows: Any, dim: int | None = None) -> Any:
+        for value in self._args:
+            if (found := selection_in(value)) and found.rows is rows:
+                return value
+        return self._like.of(rows, dim) if type(rows) is FakeTensor else Decline
+
+    def _filled(self, rows: FakeTensor, number: Any) -> FakeTensor:
+        return self._tracer.call(_filled, rows, self._like.mask.flags, self._like.dim, number)
+
+    def elementwise(self) -> Any:
+        is_in_place = self._name.endswith("_") and self._name not in ("and_", "or_")
+        is_in_place |= self._name[0] == "i" and hasattr(operator, f"__{self._name[1:]}__")
+        if is_in_place and not selection_in(self._args[0]):
+            return Decline
+        rows = self.on_rows(self._operand)
+        return self.wrapped(rows) if type(rows) is FakeTensor and rows.ndim >= self._like.rows.ndim else Decline
+
+    def _operand(self, value: Any) -> Any:
+        tracer, like = self._tracer, self._like
+        if found := selection_in(value):
+            is_divisor = value is not self._args[0] and any(word in self._name for word in ("div", "mod", "remainder"))
+            return self._filled(found.rows, 1) if is_divisor and not found.rows.is_floating_point() else found.rows
+        if type(value) is not FakeTensor:
+            return value
+        if value.ndim >= -like.dim and not tracer.equal(tracer.numbers.simplify(value.shape[like.dim]), 1):
+            raise Break("size")
+        if not (value.requires_grad and tracer.recorder.modes.grad):
+            return value
+        if not value.ndim and value.dtype is not like.rows.dtype:  # with dimensions, it would promote differently
+            raise Break("size")
+        return self._filled(value, 1)  # its gradient is a sum over the rows, and must leave out the others
+
+    def view(self) -> Any:
+        """Basic indexing that leaves the selected dimension whole."""
+        rank, key = self._like.rows.ndim, self._args[1] if len(self._args) == 2 else self._kwargs.get("dim")
+        if self._name == "unsqueeze":
+            at = self._tracer.numbers.fix(key) % (rank + 1) if self._tracer.type_of(key) is int else None
+            return (
+                Decline if at is None else self.wrapped(self.on_rows(), self._like.dim - (at > rank + self._like.dim))
+            )
+        items = list(key) if type(key) is tuple else [key]
+        if not all(is_basic(self._tracer, item) for item in items) or sum(item is Ellipsis for item in items) > 1:
+            return Decline
+        at = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+        items[at : at + 1] = [slice(None)] * (rank - sum(item is not None and item is not Ellipsis for item in items))
+        own = [at for at, item in enumerate(items) if item is not None][self._like.dim]
+        if type(cut := items[own]) is not slice or any(part is not None for part in (cut.start, cut.stop, cut.step)):
+            return Decline
+        return self.wrapped(self.on_rows(), -dimensions_from(items[own:]))
+
+    def flat(self) -> Any:
+        """`view(-1)` and `view(-1, 1)` of single elements."""
+        sizes = self._args[1:]
+        sizes = self._tracer.items_of(sizes[0]) if len(sizes) == 1 and type(sizes[0]) in (tuple, list) else sizes
+        sizes = [-1] if self._name == "flatten" and not sizes else list(map(self._tracer.numbers.fix, sizes))
+        if self._like.rows.ndim != 1 or self._kwargs or sizes not in ([-1], [-1, 1]):
+            return Decline
+        return self.wrapped(self.on_rows(), -len(sizes))
+
+    def along_dimensions(self) -> Any:
+        tracer, like, is_norm = self._tracer, self._like, "norm" in self._name
+        rank, rest = like.rows.ndim, self._args[1 + is_norm :]
+        given = rest[0] if rest else self._kwargs.get("dim")
+        listed = range(rank) if given is None else tracer.items_of(given) if type(given) in (tuple, list) else [given]
+        if "axis" in self._kwargs or not listed or any(tracer.type_of(dim) is not int for dim in listed):
+            return Decline
+        dims = {tracer.numbers.fix(dim) % rank - rank for dim in listed}
+        if like.dim in dims:
+            return self._reduced(sorted(dims), given is not None, rest[1:])
+        result = self.on_rows()
+        if type(result) is not FakeTensor:  # values and indices
+            lost = sum(dim > like.dim for dim in dims) if result[0].ndim < rank else 0
+            return make_tuple(type(result), [like.of(part, like.dim + lost) for part in result])
+        return self.wrapped(result, like.dim + (sum(dim > like.dim for dim in dims) if result.ndim < rank else 0))
+
+    def _reduced(self, dims: list[int], has_dims: bool, rest: Sequence[Any]) -> Any:
+        """The selected dimension is reduced. With two dimensions left, eager's strides would depend on its layout."""
+        tracer, like, name, kwargs = self._tracer, self._like, self._name, self._kwargs
+        if like.rows.ndim - len(dims) > 1 or like.rows.is_complex():
+            return Decline
+        if name in _MOMENTS:
+            options = {"unbiased" if name != "mean" else "keepdim": rest[0]} if len(rest) == 1 else {}
+            options |= {key: value for key, value in kwargs.items() if key != "dim"}
+            if len(rest) > 1 or not like.rows.is_floating_point():
+                return Decline
+            return tracer.call(_moment, name, like.rows, like.mask.flags, like.dim, tuple(dims), **options)
+        order = self._args[1] if "norm" in name and self._args[1:] else kwargs.get("p", kwargs.get("ord", 2))
+        if (
+            name not in _NEUTRAL
+            or (has_dims and name in ("max", "min"))
+            or not tracer.truth(tracer.call(_is_norm, order))
+        ):
+            return Decline
+        fill = _NEUTRAL[name]
+        if fill is None:
+            fill = _extreme(like.rows.dtype, largest="min" in name)
+        if "max" in name or "min" in name:
+            tracer.call(assert_in_graph, tracer.call(Tensor.any, like.mask.flags))
+        result = self.on_rows(lambda value: self._filled(like.rows, fill) if selection_in(value) else value)
+        if _NEUTRAL[name] is None and result.requires_grad:  # a tie with the fill would take some of the gradient
+            tracer.call(assert_in_graph, tracer.call(Tensor.all, tracer.call(operator.ne, result, fill)))
+        return result
+
+    def loss(self) -> Any:
+        tracer, like = self._tracer, self._like
+        scores, labels, reduction, named = _loss_arguments(tracer, self._target, self._args, self._kwargs)
+        shapes = [tracer.tensors.attribute(found.rows, "shape") for found in (scores, labels)]
+        divides_by_weights = "binary" not in self._name and named.get("weight") is not None
+        if divides_by_weights or not tracer.equal(*shapes):
+            return Decline
+        named = {key: self._operand(value) for key, value in named.items()}
+        operands = [self._filled(found.rows, 0) for found in (scores, labels)]
+        losses = like.of(tracer.call(self._target, *operands, reduction="none", **named))
+        return losses if reduction == "none" else tracer.tensors.record(reduction, (losses,), {}, reduction)
+
+
+def _loss_arguments(
+    tracer: Tracer, loss: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Selection, Selection, str, dict[str, Any]]:
+    """The input, the target, the reduction and the rest."""
+    try:
+        named = inspect.signature(loss).bind(*args, **kwargs).arguments
+    except TypeError:
+        raise Break("size") from None
+    scores, labels = selection_in(named.pop("input")), selection_in(named.pop("target"))
+    reduction = tracer.numbers.fix(named.pop("reduction", "mean"))
+    is_legacy = named.get("size_average") is not None or named.get("reduce") is not None
+    if scores is None or labels is None or is_legacy or reduction not in ("none", "mean", "sum"):
+        raise Break("size")
+    return scores, labels, reduction, named
+
+
+def _class_loss(tracer: Tracer, loss: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The rows that are not selected get the label that the loss ignores."""
+    scores, labels, reduction, named = _loss_arguments(tracer, loss, args, kwargs)
+    fits = (scores.rows.ndim, scores.dim, labels.rows.ndim, labels.rows.dtype) == (2, -2, 1, torch.int64)
+    if not fits or scores.mask.key != labels.mask.key:
+        return Decline
+    targets = tracer.call(_filled, labels.rows, labels.mask.flags, -1, named.get("ignore_index", -100))
+    result = tracer.call(loss, scores.rows, targets, reduction=reduction, **named)
+    return labels.of(result) if reduction == "none" else result
+
+
+def _filled(rows: Tensor, flags: Tensor, dim: int, number: Any) -> Tensor:
+    return rows.masked_fill(~spread(flags, dim), number)
+
+
+def _is_norm(order: Any) -> bool:
+    """Whether zeros add nothing to a norm of this order."""
+    return order == "fro" or (isinstance(order, int | float) and 1 <= order < math.inf)
+
+
+def _extreme(dtype: torch.dtype, largest: bool) -> Any:
+    if dtype.is_floating_point:
+        return math.inf if largest else -math.inf
+    return largest if dtype is torch.bool else torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
+
+
+def _moment(
+    name: str,
+    rows: Tensor,
+    flags: Tensor,
+    dim: int,
+    dims: tuple[int, ...],
+    keepdim: bool = False,
+    unbiased: bool = True,
+    correction: int | None = None,
+) -> Tensor:
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    count = flags.sum() * math.prod([rows.shape[other] for other in dims if other != dim])
+    if name == "mean":
+        return (_filled(wide, flags, dim, 0).sum(dims, keepdim) / count).to(rows.dtype)
+    freedom = count - (int(unbiased) if correction is None else correction)
+    assert_in_graph(freedom > 0)  # eager warns
+    wide = wide.double()
+    centred = _filled(wide - _filled(wide, flags, dim, 0).sum(dims, True) / count, flags, dim, 0)
+    if name == "var":
+        return ((centred * centred).sum(dims, keepdim) / freedom).to(rows.dtype)
+    return (torch.linalg.vector_norm(centred, 2, dims, keepdim) / freedom.double().sqrt()).to(rows.dtype)

@@ -1,0 +1,235 @@
+"""`x[mask]` with no break, where the program never needs to know how many places the mask selects.
+
+The graph keeps a row for every place, selected or not, and the mask beside them. That serves until the rows are
+reduced, or written back under the same mask. Any other use is a break, and a selection that is alive at a break
+or at the return takes the trace back to the line that made it, which then breaks instead.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from compiler.bridge.tracing_fakes import FakeTensor, hint_of, storage_id
+from compiler.bytecode.machine import Raised
+from compiler.tracer.breaks import Break, Retraction
+from compiler.tracer.values import Decline, Deferred, Opaque
+
+if TYPE_CHECKING:
+    from compiler.tracer.tracer import Tracer
+
+# Past both of these, work on the rows that are not selected can cost more than a break does.
+MOST_ELEMENTS, WIDEST_ROW = 1 << 18, 16
+
+# Two calls of one of these on equal arguments give equal results.
+_REPEATABLE = frozenset({
+    "lt", "le", "gt", "ge", "eq", "ne", "invert", "and_", "or_", "xor", "logical_not", "logical_and", "logical_or",
+    "bool", "isnan", "isinf", "isfinite", "abs", "neg", "add", "sub", "mul", "view", "reshape", "flatten",
+    "squeeze", "unsqueeze", "expand", "expand_as", "getitem", "any", "all",
+})  # fmt: skip
+_DEEPEST_MASK = 5
+
+
+class Mask(NamedTuple):
+    flags: FakeTensor  # a copy, so that a later write to the program's mask does not reach it
+    key: Any  # equal for masks that are sure to be equal
+
+
+@dataclass(eq=False)
+class Selection(Deferred):
+    """The selected entries of `rows` along `dim`, which counts from the end so that broadcasting keeps it."""
+
+    rows: FakeTensor
+    dim: int
+    mask: Mask
+
+    def of(self, rows: FakeTensor, dim: int | None = None) -> Opaque:
+        """The same places of other rows, as a value for the program."""
+        return Opaque(Tensor, replace(self, rows=rows, dim=self.dim if dim is None else dim))
+
+    def is_aligned_with(self, other: Selection) -> bool:
+        return self.dim == other.dim and self.mask.key == other.mask.key
+
+
+@dataclass(eq=False)
+class Positions(Deferred):
+    """One result of `torch.where(mask)`. All of them together, in an index, stand for the mask."""
+
+    mask: Mask
+    axis: int
+
+
+def selection_in(value: Any) -> Selection | None:
+    return value.origin if type(value) is Opaque and type(value.origin) is Selection else None
+
+
+def spread(flags: Tensor, dim: int) -> Tensor:
+    """The mask, shaped to broadcast along `dim` of a selection's rows."""
+    return flags.reshape(-1, *[1] * (-dim - 1))
+
+
+def _rows_of(places: Tensor, flags: Tensor, first: int) -> Tensor:
+    """The fill also stops the gradient of a row that is not selected, which may be NaN."""
+    last = first + flags.dim()
+    return torch.where(_over(places, flags, last), places, places.new_ones(())).flatten(first, last - 1)
+
+
+def _write_rows(places: Tensor, flags: Tensor, first: int, rows: Tensor) -> None:
+    last = first + flags.dim()
+    rows = rows.expand(*places.shape[:first], flags.numel(), *places.shape[last:]).reshape(places.shape)
+    places.copy_(torch.where(_over(places, flags, last), rows, places))
+
+
+def _over(places: Tensor, flags: Tensor, last: int) -> Tensor:
+    """A view, so that autograd objects to a later write to the mask, as it does in eager."""
+    return flags[(..., *[None] * (places.dim() - last))]
+
+
+class _Index(NamedTuple):
+    """An index with one mask in it, split in two."""
+
+    places: FakeTensor  # the view that the rest of the index gives
+    first: int  # the first of its dimensions that the mask covers
+    flags: FakeTensor
+    mask: Mask
+
+    @property
+    def dim(self) -> int:
+        return self.first + self.flags.ndim - 1 - self.places.ndim
+
+
+class Selections:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.any_made = False
+
+    def start(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], refusal: Break) -> Any:
+        """For an op whose result's size depends on a mask: a value that stands for the result, or Decline."""
+        tracer = self._tracer
+        if name not in ("getitem", "masked_select", "where", "nonzero") or not self.are_allowed():
+            return Decline
+        tracer.locate(refusal)
+        retraction = Retraction(tracer.step_to_stop_at() or tracer.steps, refusal)
+        if name in ("where", "nonzero"):
+            gives_tuple = kwargs == ({"as_tuple": True} if name == "nonzero" else {})
+            if not (gives_tuple and len(args) == 1 and _is_mask(args[0])):
+                return Decline
+            self.any_made, mask = True, self._mask(args[0])
+            return tuple(Opaque(Tensor, Positions(retraction, mask, axis)) for axis in range(args[0].ndim))
+        if len(args) != 2 or kwargs or type(args[0]) is not FakeTensor:
+            return Decline
+        if name == "masked_select" and not (_is_mask(args[1]) and args[1].ndim == args[0].ndim):
+            return Decline
+        index = self._split(*args)
+        if index is None or not self._is_cheap(index):
+            return Decline
+        self.any_made = True
+        rows = tracer.call(_rows_of, index.places, index.flags, index.first)
+        return Opaque(Tensor, Selection(retraction, rows, index.dim, index.mask))
+
+    def narrow(self, outer: Selection, inner: Selection) -> Any:
+        """`kept[kept > 0]`: a selection from a selection of single elements."""
+        if not (outer.rows.ndim == inner.rows.ndim == 1 and _is_mask(inner.rows)):
+            return Decline
+        flags = self._tracer.call(spread, outer.mask.flags, -1)
+        mask = self._mask(self._tracer.call(operator.and_, flags, inner.rows))
+        return Opaque(Tensor, replace(outer, rows=self._tracer.call(_rows_of, outer.rows, mask.flags, 0), mask=mask))
+
+    def are_allowed(self) -> bool:
+        """Anomaly detection would object to the NaN in the gradient of a row that is not selected."""
+        return not (self._tracer.recorder.in_region or torch.is_anomaly_enabled())
+
+    def write(self, target: FakeTensor, key: Any, value: Selection) -> Any:
+        """`target[key] = value`, if `key` selects the places that `value` came from. Else Decline."""
+        index = self._split(target, key)
+        if index is None or (index.dim, index.mask.key) != (value.dim, value.mask.key):
+            return Decline
+        if (target.dtype, target.device) != (value.rows.dtype, value.rows.device):
+            return Decline
+        return self._tracer.call(_write_rows, index.places, index.flags, index.first, value.rows)
+
+    def with_masks(self, key: Any) -> tuple | None:
+        """The index, with a mask in the place of each whole run of its positions. None if it has no such run."""
+        items, at, found = list(key) if type(key) is tuple else [key], 0, False
+        while at < len(items):
+            if type(items[at]) is Opaque and type(first := items[at].origin) is Positions:
+                run = [getattr(item, "origin", None) for item in items[at : at + first.mask.flags.ndim]]
+                axes = [item.axis for item in run if type(item) is Positions and item.mask is first.mask]
+                if axes != list(range(first.mask.flags.ndim)):
+                    return None
+                items[at : at + len(run)], found = [first.mask.flags], True
+            at += 1
+        return tuple(items) if found else None
+
+    def fits(self, source: FakeTensor, key: tuple) -> bool:
+        """Whether `key` has one mask, with the sizes of the dimensions that it covers."""
+        return self._split(source, key) is not None
+
+    def _split(self, source: FakeTensor, key: Any) -> _Index | None:
+        tracer, items = self._tracer, list(key) if type(key) is tuple else [key]
+        masks = [at for at, item in enumerate(items) if _is_mask(item)]
+        if len(masks) != 1 or not all(is_basic(tracer, item) for item in items if not _is_mask(item)):
+            return None
+        before, flags, after = items[: masks[0]], items[masks[0]], items[masks[0] + 1 :]
+        try:
+            places = tracer.call(operator.getitem, source, (*before, *[slice(None)] * flags.ndim, *after))
+        except (Break, Raised):
+            return None
+        if any(item is Ellipsis for item in before):
+            first = places.ndim - flags.ndim - dimensions_from(after)
+        else:
+            first = dimensions_from(before)
+        covered = tracer.tensors.attribute(places, "shape")[first : first + flags.ndim]
+        if flags.device != source.device or not tracer.equal(covered, tracer.tensors.attribute(flags, "shape")):
+            return None
+        return _Index(places, first, flags, self._mask(flags))
+
+    def _is_cheap(self, index: _Index) -> bool:
+        sizes = [size if type(size) is int else hint_of(size) for size in index.places.shape]
+        row = sizes[: index.first] + sizes[index.first + index.flags.ndim :]
+        return self._tracer.settings.fullgraph or math.prod(sizes) <= MOST_ELEMENTS or math.prod(row) <= WIDEST_ROW
+
+    def _mask(self, flags: FakeTensor) -> Mask:
+        recorder = self._tracer.recorder
+        copy = self._tracer.call(Tensor.clone, flags)
+        return Mask(copy, self._key(recorder.node_of(flags), recorder.node_of(copy), _DEEPEST_MASK))
+
+    def _key(self, value: Any, reader: fx.Node, depth: int) -> Any:
+        """What `reader` found in `value`: how that was computed, and which writes had reached it."""
+        if isinstance(value, tuple | list):
+            return isinstance(value, list), *[self._key(item, reader, depth) for item in value]
+        if type(value) is slice:
+            return slice, self._key((value.start, value.stop, value.step), reader, depth)
+        if not isinstance(value, fx.Node):
+            return repr(value)
+        if type(fake := value.meta["val"]) is not FakeTensor:
+            return value
+        writes = [node for node in self._tracer.recorder.writers.get(storage_id(fake), ()) if node < reader]
+        name = value.target if value.op == "call_method" else getattr(value.target, "__name__", "")
+        if name == "clone" and not writes:
+            return self._key(value.args[0], value, depth)
+        if name not in _REPEATABLE or not depth:
+            return value, *writes
+        return value.target, self._key((value.args, tuple(value.kwargs.items())), value, depth - 1), *writes
+
+
+def _is_mask(item: Any) -> bool:
+    return type(item) is FakeTensor and item.dtype is torch.bool and item.ndim > 0
+
+
+def is_basic(tracer: Tracer, item: Any) -> bool:
+    """Whether an item of an index gives a view."""
+    if type(item) is slice:
+        return all(part is None or tracer.type_of(part) is int for part in (item.start, item.stop, item.step))
+    return item is None or item is Ellipsis or tracer.type_of(item) is int
+
+
+def dimensions_from(items: Sequence[Any]) -> int:
+    """How many dimensions of the result come from these items of an index."""
+    return sum(item is None or type(item) is slice for item in items)
