@@ -192,7 +192,10 @@ def power_of_number(base: Expr, exponent: Expr) -> Expr:
         if fixed is None or fixed < 0:
             raise Declined("an integer is raised to a power that may be negative")
         return _repeated_product(base, int(fixed))
-    if fixed is None or fixed not in range(-2, LARGEST_MULTIPLIED_POWER + 1):
+    if fixed is None:  # a root differs from `pow` at minus infinity and minus zero
+        root = where(exponent > 0, sqrt(base), rsqrt(base))
+        return where(ops.eq(ops.apply("abs", exponent), 0.5), root, ops.apply("pow", base, exponent))
+    if fixed not in range(-2, LARGEST_MULTIPLIED_POWER + 1):
         return ops.apply("pow", base, exponent)
     repeated = _repeated_product(base, abs(int(fixed)))
     return 1 / repeated if fixed < 0 else repeated

@@ -93,6 +93,10 @@ CATALOGUE = {
         "{} is active, and must see each op",
         "Call the compiled function outside it, or compile a function that has it inside.",
     ),
+    "unwritable": Reason(
+        "the code writes to {}",
+        "Pass a clone, or make both arguments as views of one tensor.",
+    ),
     "raises": Reason("the code raises {}", "The exception is eager's own. Calls that do not raise are compiled."),
     "generator": Reason(
         "the generator {} is dropped inside its try or with block",

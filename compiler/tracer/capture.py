@@ -142,16 +142,15 @@ class Capture:
         rebuilder.check_dropped_generators()
         tracer.arrays.check_unchanged()
         tracer.copies.check([*rebuilder.outputs, *rebuilder.kept_inputs])
-        self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
         if recorder.operations:
             storages = set(recorder.written)
             written = [item.tensor for item in self.inputs if item.tensor and item.memory in storages]
-            self.outputs = list(rebuilder.outputs)
             recorder.finish(rebuilder.outputs)
             tracer.inputs.guard_memory(
                 [item.tensor for item in self.inputs if item.tensor], written, recorder.uses_offsets
             )
-            self.graph = tracing_fakes.graph_module(recorder.graph)
+            self.graph, self.outputs = tracing_fakes.graph_module(recorder.graph), list(rebuilder.outputs)
+        self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
 
     def _write_guards(self) -> None:
         self._writer.require(self.guards[self._guards_written :])

@@ -10,6 +10,7 @@ import torch
 from compiler.bridge import tracing_fakes
 from compiler.guards.checks import Check, TensorFacts
 from compiler.guards.sources import Source
+from compiler.tracer.breaks import GiveUp
 from compiler.tracer.profile import COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS
 from compiler.tracer.values import Opaque
 
@@ -127,6 +128,8 @@ class Inputs:
         for tensor in written:
             if tensor.real.requires_grad:
                 outside.guard_value(sources.attribute(tensor.source, "is_leaf"), tensor.real.is_leaf, "requires_grad")
+        if written:
+            self._guard_writable(tensors, written)
         if written and len(tensors) > 1:
             self.guard_sharing(tensors)
         if uses_offsets:
@@ -135,6 +138,28 @@ class Inputs:
                     "{0}.storage_offset()", (tensor.source,), f"{tensor.source.label}.storage_offset()"
                 )
                 outside.guard(Check.EQUAL, offset, tensor.real.storage_offset(), "stride")
+
+    def _guard_writable(self, tensors: list[TensorInput], written: list[TensorInput]) -> None:
+        outside, sources = self._tracer.outside, self._tracer.outside.sources
+        groups = [sources.gather([tensor.source for tensor in group]) for group in (written, tensors)]
+        source = sources.apply(unwritable, *groups, label="what keeps a graph from writing to its inputs")
+        found = unwritable([tensor.real for tensor in written], [tensor.real for tensor in tensors])
+        outside.guard(Check.EQUAL, source, found, "aliasing")
+        if found:
+            raise GiveUp("unwritable", found)
+
+
+def unwritable(written: Any, tensors: Any) -> str | None:
+    """Why only eager can write to these, if it is so. A storage that cannot be resized has borrowed its memory."""
+    for tensor in written:
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            return "an inference tensor outside inference_mode"
+        if not (own := tensor.untyped_storage()).resizable():
+            start, end = own.data_ptr(), own.data_ptr() + own.nbytes()
+            others = (other.untyped_storage() for other in tensors)
+            if any(other is not own and start - other.nbytes() < other.data_ptr() < end for other in others):
+                return "memory that another argument reaches through a storage of its own"
+    return None
 
 
 def shared_memory(tensors: Any) -> list[tuple[int, int]]:

@@ -17,7 +17,7 @@ from torch import fx
 from compiler.bridge import tracing_fakes, tracing_modes
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.sources import Source, name_of
-from compiler.tracer import sequences
+from compiler.tracer import number_ranges, sequences
 from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.inputs import TensorInput
 from compiler.tracer.outside import make_tuple
@@ -142,6 +142,8 @@ class Recorder:
         target = self._tracer.modes.under_flags(target)
         function = getattr(torch.Tensor, target) if type(target) is str else target
         self._tracer.modes.before_op(name)
+        if self._tracer.numbers.any_changing:
+            args, kwargs = number_ranges.within_range(self._tracer, name, args, kwargs)
         call = _Call(takes_floats=not self._regions and bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
         while True:
             fake_args = self._for_fakes(tuple(args), call)

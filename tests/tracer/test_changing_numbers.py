@@ -46,3 +46,27 @@ def test_dropout_follows_a_changing_rate():
         assert result.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
         assert float((result == 0).float().mean()) == pytest.approx(rate, abs=0.02)
     assert compilations(compiler.report(fast)) == 2
+
+
+def assigned(x, number):
+    x[1] = number
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, k: x.clamp(max=k), lambda x, k: x.add(x, alpha=k), lambda x, k: torch.full_like(x, k), assigned],
+)
+@pytest.mark.parametrize(("dtype", "numbers"), [(torch.float16, (2.5, 3.5, 4.5, 7e4)), (torch.int32, (2, 3, 4, 2**40))])
+def test_a_number_that_outgrows_the_dtype_raises_as_in_eager(function, dtype, numbers):
+    makers = [lambda number=number: (torch.ones(3, dtype=dtype), number) for number in numbers]
+    report = compare(function, *makers, calls=1, backend="auto")
+    assert report.table("kernels") and compilations(report) == 3
+
+
+def test_a_changing_exponent_of_one_half_is_a_root():
+    values = [-torch.inf, -2, -0.0, 3]
+    makers = [lambda power=power: (torch.tensor(values), power) for power in (2.5, 1.5, 0.5, -0.5)]
+    report = compare(lambda x, power: (x**power, 1 / x**power), *makers, calls=1, backend="auto")
+    assert_compiled(report)
+    assert compilations(report) == 2

@@ -236,3 +236,23 @@ def test_array_is_read_after_the_write_to_its_tensor():
         return array, torch.from_numpy(array)
 
     assert_compiled(compare(lambda array, tensor: tensor.add_(1) * float(array.sum()), make))
+
+
+def test_a_write_to_an_inference_tensor_raises_as_in_eager():
+    def inference_tensor():
+        with torch.inference_mode():
+            return (torch.ones(3),)
+
+    report = compare(lambda x: x.add_(1) * 2, lambda: (torch.ones(3),), inference_tensor, backend="auto")
+    assert report.table("kernels")
+    assert [(row["kind"], row["calls"]) for row in report.table("uncompiled")] == [("unwritable", 2)]
+
+
+@pytest.mark.parametrize(("second", "uncompiled"), [(slice(0, 3), 2), (slice(2, 5), 2), (slice(3, 6), 0)])
+def test_a_write_reaches_another_storage_over_the_same_array(second, uncompiled):
+    def borrowed():
+        array = numpy.ones(6, dtype=numpy.float32)
+        return torch.from_numpy(array[:3]), torch.from_numpy(array[second])
+
+    report = compare(lambda x, y: x.add_(1) * y, lambda: (torch.ones(3), torch.ones(3)), borrowed, backend="auto")
+    assert sum(row["calls"] for row in report.table("uncompiled")) == uncompiled
