@@ -45,11 +45,28 @@ class _OtherThreads(logging.Filter):
         return record.thread != self.thread
 
 
+class _NotingWrites(CompleteFakeMode):
+    """An op that returns nothing, or that a `torch.library.Library` defines, can write and move no version counter."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=False, allow_fallback_kernels=False)
+        self.written: list[tuple[torch.Tensor, int]] | None = None  # with their versions before, while it is a list
+
+    def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if self.written is not None and isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
+            for position, formal in enumerate(func._schema.arguments):
+                if formal.alias_info and formal.alias_info.is_write:
+                    given = args[position] if position < len(args) else (kwargs or {}).get(formal.name)
+                    tensors = given if isinstance(given, list | tuple) else [given]
+                    self.written += [(tensor, tensor._version) for tensor in tensors if type(tensor) is FakeTensor]
+        return super().dispatch(func, types, args, kwargs)
+
+
 class Fakes:
     """One FakeTensorMode. It has no ShapeEnv, and so no sympy in its path, until the first symbol is made."""
 
     def __init__(self) -> None:
-        self.mode = CompleteFakeMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
+        self.mode = _NotingWrites()
         self._quiet = _OtherThreads()
         self._anchor: torch.Tensor | None = None
 
@@ -58,7 +75,9 @@ class Fakes:
         return self.mode.shape_env
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Whatever the call writes has a new version afterwards."""
         fake_tensor.log.addFilter(self._quiet)
+        written = self.mode.written = list[tuple[torch.Tensor, int]]()
         try:
             with self.mode:
                 if self.shape_env is None:
@@ -67,6 +86,9 @@ class Fakes:
                     return function(*args, **kwargs)
         finally:
             fake_tensor.log.removeFilter(self._quiet)
+            self.mode.written = None
+            if unseen := [tensor for tensor, version in written if tensor._version == version]:
+                torch.autograd.graph.increment_version(unseen)
 
     def tensor(
         self,

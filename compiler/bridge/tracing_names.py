@@ -125,6 +125,7 @@ ASSERT = torch._assert
 CHECK_WITH = torch._check_with
 CHECK_ALL, CHECK_ALL_WITH = torch._check_tensor_all, torch._check_tensor_all_with
 assert_in_graph = torch._assert_async
+INITIALISE_LAZY_MODULE = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 
 
 def operator_functions() -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compiler.bridge.dispatcher import OpOverload, without_autocast, without_modes
+from compiler.bridge.dispatcher import OpOverload, name_of, without_autocast, without_modes
 from compiler.bridge.expressions import SYMBOLIC, example_value
 from compiler.graph.operators import map_leaves, tensors_in
 
@@ -30,6 +30,11 @@ def eager_refuses_dtypes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, 
             return _remembered(key, True) if _ABOUT_DTYPES.search(str(error)) else False
     # On empty tensors a kernel may return before it looks at their dtype.
     return all(example_value(tensor.numel()) for tensor in tensors) and _remembered(key, False)
+
+
+def rounds_otherwise(op: OpOverload, like: Any) -> bool:
+    """Whether the decomposition's steps would be rounded to whole numbers differently than the kernel's."""
+    return name_of(op) in ("linspace", "logspace") and not like.is_floating_point()
 
 
 def _remembered(key: tuple[Any, ...], refused: bool) -> bool:

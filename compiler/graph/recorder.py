@@ -18,7 +18,7 @@ from compiler.graph import canonical, foreach
 from compiler.graph.builder import Builder
 from compiler.graph.geometry import geometry_key, may_overlap, same_numbers
 from compiler.graph.interpreter import constant_value
-from compiler.graph.kernel_dtypes import eager_refuses_dtypes
+from compiler.graph.kernel_dtypes import eager_refuses_dtypes, rounds_otherwise
 from compiler.graph.masks import MaskedWrites
 from compiler.graph.memory import Memories, Memory, View
 from compiler.graph.mutation import (
@@ -189,7 +189,7 @@ class Recorder(DispatchMode):
             return NotImplemented
         if any(tensor.is_complex() for tensor in (*tensors, *tensors_in(like))):
             return NotImplemented
-        if not self._decomposing and eager_refuses_dtypes(op, args, kwargs):
+        if rounds_otherwise(op, like) or (not self._decomposing and eager_refuses_dtypes(op, args, kwargs)):
             return NotImplemented
         last = self.builder.last()
         self._decomposing.add(op)

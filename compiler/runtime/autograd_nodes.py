@@ -173,6 +173,11 @@ class _Call:
         if not self.unfinished and self.graph.saved:
             self.snapshot = None
 
+    def saved_by(self, root: int, node: Any) -> dict[int, Any]:
+        """Asking a node for its tensors fails after a pass, even if it has none."""
+        held = self.graph.held[root]
+        return dict(zip(held, node.saved_tensors)) if held else {}
+
     def is_awaited(self, roots: frozenset[int]) -> bool:
         """A pass for chosen tensors does not tell which, so any of `roots` may be among them."""
         hooked = any(getattr(self.nodes[root](), "hooked", False) for root in roots & self.nodes.keys())
@@ -216,7 +221,7 @@ class CompiledGraph(torch.autograd.Function):
         call, graph = ctx.call, ctx.call.graph
         if tangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        saved = dict(enumerate(ctx.saved_tensors))
+        saved = dict(enumerate(ctx.saved_tensors)) if graph.saved else {}  # with nothing saved, eager can run again
         ctx.maybe_clear_saved_tensors()
         gradients = dict(zip(graph.input_positions, call.differentiate(_WHOLE, [tangent], saved, last_use=True)))
         if graph.saved and not engine.pass_retains_graph():
@@ -236,7 +241,7 @@ class CompiledResult(torch.autograd.Function):
     def backward(ctx: Any, tangent: torch.Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
         call, graph, gathered = ctx.call, ctx.call.graph, ctx.call.current_pass()
         root, passed_on = graph.roots[ctx.root], list[Any]()
-        gathered.saved.update(zip(graph.held[ctx.root], ctx.saved_tensors))
+        gathered.saved.update(call.saved_by(ctx.root, ctx))
         gathered.visited.add(ctx.root)
         if tangent is not None and root.roots and call.is_awaited(root.upstream):
             saved = gathered.saved | _saved_upstream(call, root)
@@ -258,7 +263,7 @@ def _saved_upstream(call: _Call, root: Root) -> dict[int, Any]:
     """Two stretches of the backward pass may compute different things from one saved tensor."""
     shared: dict[int, Any] = {}
     for upstream in root.upstream & call.nodes.keys():
-        shared.update(zip(call.graph.held[upstream], call.nodes[upstream]().saved_tensors))  # type: ignore[union-attr]
+        shared.update(call.saved_by(upstream, call.nodes[upstream]()))
     return shared
 
 

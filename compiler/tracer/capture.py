@@ -195,13 +195,17 @@ def random_state(devices: set[torch.device]) -> list[tuple[torch.Generator, torc
 
 
 def capture(start: Call | list[Frame], settings: Settings) -> Capture:
-    """Trace from the start of a call, or from the frames that a break left. The program sees no change."""
+    """Trace from the start of a call, or from the frames that a break left. Only lazy modules are changed."""
     stop_at: tuple[int, Break] | None = None
     parameters = FROM_CALL if isinstance(start, Call) else FROM_BREAK
     while True:
         tracer = Tracer(settings, stop_at)
         with tracing_modes.modes_for_tracing():
             result, stop = _trace(tracer, start)
+            if tracer.is_stale:
+                stop_at = None
+                tracer.release()
+                continue
             if isinstance(stop, Break):
                 if stop_at is None and (step := tracer.step_to_stop_at()) is not None:
                     stop_at = step, stop

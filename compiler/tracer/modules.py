@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.bridge import tracing_names
+from compiler.bridge.tracing_fakes import FakeTensor, hint_of
 from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import NULL
 from compiler.guards.sources import Source
 from compiler.tracer import attributes, data_parallel, dicts
 from compiler.tracer.breaks import Break
+from compiler.tracer.plain import natively
 from compiler.tracer.registry import model
+from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -110,6 +113,22 @@ def _member(tracer: Tracer, module: Any, name: Any) -> Any:
     if found is NULL:
         raise attributes.missing(tracer, module, name)
     return found
+
+
+@model(tracing_names.INITIALISE_LAZY_MODULE)
+def _initialise(tracer: Tracer, owner: Any, module: Any, args: Any, kwargs: Any = None) -> Any:
+    """torch's lazy layers need only a shape, so they get their weights now, for real, from eager's own draws."""
+    is_torchs = type(module).initialize_parameters.__module__.startswith("torch.nn.modules.")
+    given = tracer.items_of(args)
+    if not is_torchs or id(module) not in tracer.outside.known or [type(arg) for arg in given] != [FakeTensor]:
+        return Decline
+    if tracer.truth(kwargs):
+        return Decline
+    shape = [size if type(size) is int else hint_of(size) for size in given[0].shape]
+    with tracer.modes.as_in_eager():
+        natively(tracing_names.INITIALISE_LAZY_MODULE, owner, module, (torch.empty(shape, device="meta"),))
+    tracer.is_stale = True
+    return None
 
 
 @model(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook)

@@ -115,6 +115,7 @@ class Tracer(Machine):
         self.pinned: Any = None  # the compiled function itself, which is the same at every call
         self.raised_at: Location | None = None
         self.forward_mode_depth = 0  # the calls of `torch.func.jvp` that are being traced
+        self.is_stale = False  # it has initialised a lazy module, which what it read before does not show
         self.steps = 0
         self._outer_step = 0  # the step of the instruction that a break would be at
         self._stop_step = stop[0] if stop else 0

@@ -28,3 +28,11 @@ def test_gradients_have_eagers_nans(value):
         got, want = (torch.autograd.grad(result, x, weights, retain_graph=True) for result in (ours, eager))
         torch.testing.assert_close(got, want, equal_nan=True)
     assert_compiled(fast)
+
+
+def test_whole_steps_between_two_tensors_are_eagers():
+    def function(start, end):
+        return torch.linspace(start, end, 50, dtype=torch.int64) + 1
+
+    for ends in ((4, -3), (-2, 50), (1, 0)):
+        compile_and_compare(function, *map(torch.tensor, ends))

@@ -190,3 +190,52 @@ def test_whole_training_step_with_backward_inside():
     assert got == pytest.approx(train(lambda step: step)[0], rel=1e-9)
     assert_compiled(compiler.report(step))
     assert "backward" in {row["phase"] for row in compiler.report(step).table("graphs")}
+
+
+def test_a_gradient_scaler_skips_the_step_that_overflows():
+    def trained(wrap):
+        torch.manual_seed(0)
+        model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).pow(2).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        for scale in (1, torch.inf, 1, 1):
+            step(torch.randn(2, 2) * scale)
+        return step, model.state_dict(), scaler.get_scale()
+
+    fast, *got = trained(compiler.compile)
+    assert_same(got, list(trained(lambda step: step)[1:]))
+    assert_compiled(compiler.report(fast))
+
+
+@pytest.mark.parametrize("function", [lambda w: ((w + 1).sum(),), lambda w: (w - 1, (w + w).sum())])
+def test_a_graph_that_saves_nothing_goes_backward_twice(function):
+    gradients = []
+    for candidate in (function, fast := compiler.compile(function)):
+        weight = torch.ones(3, requires_grad=True)
+        results = candidate(weight)
+        for _ in range(2):
+            torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+        gradients.append(weight.grad)
+    assert_same(*gradients)
+    assert_one_graph(compiler.report(fast))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_lazy_layers_are_one_graph_with_eagers_weights(dynamic):
+    def called(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyConv1d(3, 2), nn.LazyBatchNorm1d(), nn.ReLU(), nn.Flatten(), nn.LazyLinear(2))
+        fast = wrap(model)
+        results = [fast(torch.randn(2, 2, 4)) for _ in range(2)]
+        return fast, results, model.state_dict(), [type(layer) for layer in model]
+
+    fast, *got = called(lambda model: compiler.compile(model, fullgraph=True, dynamic=dynamic))
+    assert_same(got, list(called(lambda model: model)[1:]))
+    assert_one_graph(compiler.report(fast))

@@ -256,3 +256,17 @@ def test_a_write_reaches_another_storage_over_the_same_array(second, uncompiled)
 
     report = compare(lambda x, y: x.add_(1) * y, lambda: (torch.ones(3), torch.ones(3)), borrowed, backend="auto")
     assert sum(row["calls"] for row in report.table("uncompiled")) == uncompiled
+
+
+def test_a_write_that_moves_no_version_counter_is_seen():
+    library = torch.library.Library("unversioned", "DEF")
+    library.define("raise_flag(Tensor(a!) flag) -> ()")
+    library.impl("raise_flag", lambda flag: flag.numpy().fill(1), "CPU")
+    library.impl("raise_flag", lambda flag: None, "Meta")
+
+    def function(x):
+        flag = torch.zeros(())
+        torch.ops.unversioned.raise_flag(flag)
+        return x * 2 if flag.item() else x * 3
+
+    assert_compiled(compare(function, backend="auto"))
