@@ -136,6 +136,7 @@ def _discarded(node: fx.Node | None) -> bool:
 def _can_scatter_through(view: View) -> bool:
     """Where a view shows one element twice, a scatter could put the stale copy back over the new one."""
     repeats = view.op is aten.as_strided.default and may_overlap_itself(view.description)
+    repeats |= view.op is aten.expand.default and view.description.numel() != _parent(view).description.numel()
     return view.op in _INVERSES and not repeats
 
 
@@ -193,6 +194,7 @@ _INVERSES: dict[Any, Callable[[Memories, View, fx.Node], fx.Node]] = {
     aten._neg_view.default: _again,
     aten.permute.default: _unpermuted,
     aten.view.default: _reshaped,
+    aten.expand.default: _reshaped,
     aten.unsqueeze.default: _reshaped,
     aten.squeeze.default: _reshaped,
     aten.squeeze.dim: _reshaped,

@@ -451,7 +451,8 @@ def _scaled_update(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> 
 
 @model_each(*tracing_names.SCALED_UPDATES_OF_LISTS)
 def _scaled_updates(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and type(args[3]) is FakeTensor:
+    scales = tracer.items_of(args[3]) if len(args) == 4 and type(args[3]) in (list, tuple) else args[3:]
+    if any(type(scale) is FakeTensor for scale in scales):
         return tracer.interpret(tensor_standins.scaled_updates, (function.__name__, *args), {})
     return _call_function(function, tracer, *args, **kwargs)
 

@@ -128,6 +128,7 @@ OPTIMIZERS = {
     "adam": lambda parameters: torch.optim.Adam(parameters, 0.1, amsgrad=True),
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.1),
     "adamw_foreach": lambda parameters: torch.optim.AdamW(parameters, 0.1, foreach=True),
+    "adamax_foreach": lambda parameters: torch.optim.Adamax(parameters, 0.1, foreach=True),
     "adamw_fused": lambda parameters: torch.optim.AdamW(parameters, 0.1, amsgrad=True, fused=True),
     "adam_fused": lambda parameters: torch.optim.Adam(parameters, 0.1, weight_decay=0.1, maximize=True, fused=True),
     "sgd_fused": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, weight_decay=0.1, nesterov=True, fused=True),
