@@ -135,7 +135,7 @@ def _discarded(node: fx.Node | None) -> bool:
 
 def _can_scatter_through(view: View) -> bool:
     """Where a view shows one element twice, a scatter could put the stale copy back over the new one."""
-    repeats = view.op is aten.as_strided.default and may_overlap_itself(view.description)
+    repeats = view.op in (aten.as_strided.default, aten.unfold.default) and may_overlap_itself(view.description)
     repeats |= view.op is aten.expand.default and view.description.numel() != _parent(view).description.numel()
     return view.op in _INVERSES and not repeats
 
@@ -176,6 +176,15 @@ def _reinterpreted(memories: Memories, view: View, node: fx.Node) -> fx.Node:
     return memories.builder.call(aten.view_as_complex.default if is_real else aten.view_as_real.default, packed)
 
 
+def _folded(memories: Memories, view: View, node: fx.Node) -> fx.Node:
+    """Windows that do not overlap are scattered into a packed copy, whatever gaps the parent has."""
+    builder = memories.builder
+    around = builder.call(aten.clone.default, memories.read(_parent(view)), memory_format=torch.contiguous_format)
+    windows = builder.metadata.infer(view.op, (around.meta["val"], *view.args), {})
+    arguments = (around, node, list(windows.shape), list(windows.stride()))
+    return builder.add(aten.as_strided_scatter.default, arguments, {}, around.meta["val"])
+
+
 def _scattered(scatter: Any) -> Callable[[Memories, View, fx.Node], fx.Node]:
     def inverse(memories: Memories, view: View, node: fx.Node) -> fx.Node:
         builder, around = memories.builder, memories.read(_parent(view))
@@ -205,5 +214,6 @@ _INVERSES: dict[Any, Callable[[Memories, View, fx.Node], fx.Node]] = {
     aten.slice.Tensor: _scattered(aten.slice_scatter.default),
     aten.select.int: _scattered(aten.select_scatter.default),
     aten.diagonal.default: _scattered(aten.diagonal_scatter.default),
+    aten.unfold.default: _folded,
     aten.as_strided.default: _scattered(aten.as_strided_scatter.default),
 }

@@ -78,7 +78,7 @@ WRITES = (
     "{a}.index_copy_({d}, torch.arange(1) + {n} - 1, {a}.amax({d}, keepdim=True))",
 )
 ROUNDING = (
-    "{a}.float().softmax({d}) * {b}.sign()",
+    "{a}.float().softmax({d}) * {b}.sign().float()",
     "({a}.double() / 9).exp().mean({d})",
     "{a}.double().var({d}, correction=0)",
     "F.layer_norm({a}.double(), {a}.shape[{d}:], eps=1.0)",
@@ -117,6 +117,8 @@ def random_program(seed, with_gradients=False):
                 break
     results += [*rng.sample(list(values), 2), list(values)[-1]]
     source = "\n    ".join([header, *lines, f"return {', '.join(results)}"])
+    if with_gradients:  # they are compared in float64
+        source = source.replace(".float().softmax", ".double().softmax")
     return RandomProgram(source, seed, with_gradients)
 
 
