@@ -141,6 +141,9 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(enabled)
 
 
+without_python_kernels = torch._C._DisablePythonDispatcher
+
+
 def graph_module(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> fx.GraphModule:
     """A module that generates no Python until somebody reads its code."""
     return _LazyGraphModule(constants, graph)

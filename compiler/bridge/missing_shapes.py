@@ -63,6 +63,17 @@ def _least_squares(a: Tensor, b: Tensor, rcond: Any = None, *, driver: str | Non
     return a.new_empty_strided(solution.shape, solution.stride()), residuals, rank, singular_values
 
 
+def _upsampling_gradient(grad: Tensor, resized: Sequence[Any], shape: Sequence[Any], *options: Any) -> Tensor:
+    if grad.dim() > 3 and grad.stride(1) == 1 and not grad.is_contiguous():
+        return grad.new_empty([shape[0], *shape[2:], shape[1]]).movedim(-1, 1)
+    return grad.new_empty(shape)
+
+
+# torch's own fake kernels for these take no symbolic size.
+_UPSAMPLING_GRADIENTS = {
+    *(f"aten::{kind}{rank}d_backward" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 3)),
+    *(f"aten::upsample_{kind}_backward" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+}
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::multi_margin_loss_backward": _like_input,
     "aten::multilabel_margin_loss_backward": _like_input,
@@ -92,6 +103,9 @@ class CompleteFakeMode(FakeTensorMode):
 
     def _result(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """An op with a rule here becomes a library call, so the real kernel still checks the arguments."""
+        if self.shape_env is not None and func.name() in _UPSAMPLING_GRADIENTS:
+            with self:
+                return _upsampling_gradient(*args)
         try:
             return super().dispatch(func, types, args, kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):

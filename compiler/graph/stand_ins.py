@@ -1,4 +1,4 @@
-"""Torch functions that a trace runs in another way, because of what autograd would make of them."""
+"""Torch functions that a trace runs in another way, because of what autograd or symbolic sizes would make of them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from compiler.bridge.dispatcher import without_onednn
 from compiler.graph.attention import attention_on_four_dimensions
 from compiler.graph.operators import aten
+from compiler.graph.resampling import interpolate_as_one_op
 
 
 def stand_in(function: Any) -> Callable[..., Any]:
@@ -36,6 +37,7 @@ def _index_fill_by_mask(input: torch.Tensor, dim: int, index: torch.Tensor, valu
 _STAND_INS: dict[int, Callable[..., Any]] = {
     id(torch.nn.functional.scaled_dot_product_attention): attention_on_four_dimensions,
     id(aten.scaled_dot_product_attention.default): attention_on_four_dimensions,
+    id(torch.nn.functional.interpolate): interpolate_as_one_op,
     id(torch.lstm): _lstm_without_onednn,
     id(torch.index_fill): _index_fill_by_mask,
     id(torch.Tensor.index_fill): _index_fill_by_mask,

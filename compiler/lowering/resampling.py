@@ -15,15 +15,16 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr, where
-from compiler.loops.index import Size, exact_quotient
+from compiler.loops.index import Size, bounds, exact_quotient
 from compiler.loops.program import Array
 from compiler.lowering.dtypes import Number, scalar
 from compiler.lowering.op import Op
 from compiler.lowering.pointwise import at_least, at_most, floor
-from compiler.lowering.registry import lowers
+from compiler.lowering.registry import Declined, lowers
 
 # The slope of the cubic convolution kernel at 1, as in eager and OpenCV.
 CUBIC_SLOPE = -0.75
+_SHORTCUT = "eager has a shortcut that ignores this scale factor at some sizes"
 
 
 class Tap(NamedTuple):
@@ -38,6 +39,17 @@ class Dimension(NamedTuple):
     resized: Size
     factor: Number | None  # the scale factor that the user gave, which need not be `resized / size`
     align_corners: bool = False
+
+    def may_round_to(self, ratio: int) -> bool:
+        """Whether a factor a little above `ratio` may give just `ratio` times the size.
+
+        Some of eager's kernels then ignore the factor, and which one runs depends on sizes and layout.
+        """
+        if not isinstance(self.factor, float) or self.factor == ratio:
+            return False
+        if isinstance(self.size, int):
+            return self.resized == ratio * self.size
+        return 0 < (self.factor - ratio) * max(bounds(self.size)[0], 1) < 1
 
     def step(self, dtype: torch.dtype) -> Expr:
         """How far the input position moves for each output element."""
@@ -69,6 +81,8 @@ def _tabulated(op: Op, dim: Dimension, weight: Callable[[Size], Expr]) -> Callab
 
 def _whole_ratio(dim: Dimension, offset: float) -> int | None:
     """The number of copies made of each input, if float arithmetic is certain to make just that many."""
+    if not offset and (dim.may_round_to(1) or dim.may_round_to(2)):
+        raise Declined(_SHORTCUT)
     ratio = exact_quotient(dim.resized, dim.size) if dim.size != 0 else None
     if not isinstance(ratio, int) or ratio == 0 or dim.factor not in (None, ratio):
         return None
@@ -91,6 +105,8 @@ def _nearest(offset: float, op: Op, dim: Dimension) -> list[Tap]:
 def _linear(op: Op, dim: Dimension) -> list[Tap]:
     if dim.size == dim.resized:
         return [Tap(lambda coord: coord)]
+    if dim.may_round_to(1):
+        raise Declined(_SHORTCUT)
 
     def source(coord: Size) -> Expr:
         return at_least(dim.source(coord, op.wide), 0)
@@ -113,6 +129,9 @@ def cubic_weight(distance: Expr) -> Expr:
 
 
 def _cubic(op: Op, dim: Dimension) -> list[Tap]:
+    if dim.may_round_to(1):
+        raise Declined(_SHORTCUT)
+
     def tap(offset: int) -> Tap:
         def weight(coord: Size) -> Expr:
             source = dim.source(coord, op.wide)
