@@ -21,10 +21,16 @@ def example_value(term: Any, sibling: Any) -> Any:
     return term.xreplace(values)
 
 
-def lower_bound(term: Any, sibling: Any) -> float:
-    """The least value that the guards allow an integer term, or minus infinity."""
-    lowest = sibling.node.shape_env.bound_sympy(term).lower
-    return int(lowest) if isinstance(lowest, sympy.Integer) else -math.inf
+def bounds(term: Any, sibling: Any) -> tuple[float, float]:
+    """The least and the greatest value that the guards allow an integer term. Either may be infinite."""
+    found = sibling.node.shape_env.bound_sympy(term)
+    is_small = (
+        isinstance(found.upper, sympy.Integer) and found.upper < 2**31
+    )  # floats could not add larger ones exactly
+    return (
+        int(found.lower) if isinstance(found.lower, sympy.Integer) else -math.inf,
+        int(found.upper) if is_small else math.inf,
+    )
 
 
 def without_floor_of_one(term: Any) -> Any:

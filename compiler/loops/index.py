@@ -102,9 +102,9 @@ class Symbol(Atom):
 
     __slots__ = ("hint", "name")
 
-    def __init__(self, name: str, hint: int, low: float = 0) -> None:
+    def __init__(self, name: str, hint: int, low: float = 0, high: float = math.inf) -> None:
         self.name, self.hint = name, hint
-        super().__init__(NO_AXES, low, math.inf)
+        super().__init__(NO_AXES, low, high)
 
     def __repr__(self) -> str:
         return self.name
@@ -330,7 +330,7 @@ def fits_int32(index: Size) -> bool:
 def never_negative(index: Size) -> bool:
     """Whether `index >= 0` can be proved."""
     low = bounds(index)[0]
-    if low != -math.inf:
+    if low >= 0 or not any(map(_is_symbolic, atoms_of(index))):
         return low >= 0
     # Intervals cannot see that `n - 1 - i` is safe for i in range(n): put each subtracted atom at its limit.
     worst = total(
@@ -363,6 +363,10 @@ def show(index: Size, name: Callable[[Atom], str], number: Callable[[int], str] 
         parts.append((order, "- " if weight < 0 else "+ ", " * ".join(factors)))
     text = " ".join(sign + term for _, sign, term in sorted(parts))
     return text.removeprefix("+ ").replace("- ", "-", text.startswith("- ")) or "0"
+
+
+def _is_symbolic(atom: Atom) -> bool:
+    return isinstance(atom, Symbol) or (isinstance(atom, Axis) and not isinstance(atom.extent, int))
 
 
 def _largest(atom: Atom) -> Size:

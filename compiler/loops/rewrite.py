@@ -1,11 +1,11 @@
-"""Rebuilding values with other indices for their axes, and other values for their reads."""
+"""Rebuilding values with other indices for their axes or symbols, and other values for their reads."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from compiler.loops import expr as ops
 from compiler.loops.expr import Expr
-from compiler.loops.index import Atom, Axis, Indirect, Size, substitute
+from compiler.loops.index import Atom, Indirect, Size, substitute
 
 ReadRule = Callable[[Any, tuple[Size, ...], Expr], Expr]
 
@@ -17,8 +17,8 @@ class Rewriter:
     for a body that is now evaluated where its coordinates may be out of range.
     """
 
-    def __init__(self, axes: Mapping[Axis, Size], on_read: ReadRule = ops.read, mask: Expr = ops.TRUE) -> None:
-        self._axes: Mapping[Any, Size] = axes
+    def __init__(self, axes: Mapping[Any, Size], on_read: ReadRule = ops.read, mask: Expr = ops.TRUE) -> None:
+        self._axes = axes
         self._on_read = on_read
         self._mask = mask
         self._done: dict[Expr, Expr] = {}
@@ -48,7 +48,7 @@ class Rewriter:
 
     def _atom(self, atom: Atom) -> Size:
         if isinstance(atom, Indirect):
-            return ops.indirect(self.value(atom.value), atom.extent)
+            return ops.indirect(self.value(atom.value), self.index(atom.extent))
         return self._axes.get(atom, atom)
 
     def _rebuild(self, expr: Expr) -> Expr:

@@ -133,7 +133,7 @@ class Sizes:
     def _symbol(self, term: sympy.Basic) -> Symbol:
         if term not in self._factors:
             example = int(symbolic_terms.example_value(term, self._example))
-            symbol = Symbol(self._name(term), example, symbolic_terms.lower_bound(term, self._example))
+            symbol = Symbol(self._name(term), example, *symbolic_terms.bounds(term, self._example))
             self._factors[term], self._terms[symbol] = symbol, term
             self._define(symbol, term)
         return self._factors[term]

@@ -17,6 +17,9 @@ from compiler.tracer.values import Opaque
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
+# A size is guarded to stay below this, so that kernels can compute positions along it in int32 lanes.
+ORDINARY_SIZES = 1 << 27
+
 
 @dataclass(eq=False)
 class TensorInput:
@@ -95,7 +98,9 @@ class Inputs:
             source = sources.item(shape, sources.constant(dim))
             if dim in dynamic:
                 outside.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="size")
-                tensor.shape[dim] = self._tracer.numbers.new_symbol(source, size, is_size=True)
+                symbol = tensor.shape[dim] = self._tracer.numbers.new_symbol(source, size, is_size=True)
+                if size < ORDINARY_SIZES and self._tracer.settings.may_recompile:
+                    self._tracer.numbers.simplify(symbol < ORDINARY_SIZES)
             else:
                 outside.guard(Check.EQUAL, source, size, "shape")
 

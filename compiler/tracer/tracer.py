@@ -83,7 +83,7 @@ class Settings:
     dynamic: bool | None = None
     resumed: bool = False  # it starts after a break
     fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
-    guards_values: bool = True  # of small buffers; an exported library has no guards
+    may_recompile: bool = True  # an exported library cannot, so nothing is assumed that the result does not need
     finite_bet: FiniteBet | None = None
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id

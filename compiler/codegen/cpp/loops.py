@@ -1,14 +1,16 @@
 """One kernel, as the body of a C++ function that does the tasks `first` to `last`, in one of three shapes of nest."""
 
+import itertools
 from dataclasses import dataclass
 
 from compiler.codegen.cpp.columns import Columns
+from compiler.codegen.cpp.nest import Nest
 from compiler.codegen.cpp.pointwise import Pointwise
 from compiler.codegen.cpp.rows import Rows
-from compiler.codegen.cpp.template import Template
+from compiler.codegen.cpp.template import Template, size_slot
 from compiler.codegen.cpp.types import STORED
-from compiler.codegen.cpp.usual_sizes import with_usual_sizes
-from compiler.codegen.cpp.vectorise import Variant, vectorise
+from compiler.codegen.cpp.usual_sizes import usual_sizes, with_sizes_fixed
+from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
 from compiler.loops.expr import Expr, Real
 from compiler.loops.index import Size, Symbol, product
 from compiler.schedule.cost import own_cost
@@ -29,7 +31,7 @@ class KernelText:
 def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Variant) -> KernelText:
     plan = vectorise(kernel, vector_bytes, variant)
     parameters: dict[Buffer | Symbol | Real, str] = {}
-    declarations = []
+    declarations, numbering = [], itertools.count()
     for buffer in kernel.buffers:
         is_written = buffer in kernel.written
         name = f"out{kernel.written.index(buffer)}" if is_written else f"in{len(parameters)}"
@@ -40,10 +42,20 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
         is_size = isinstance(number, Symbol)
         name = parameters[number] = f"{'s' if is_size else 'x'}{position}"
         declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
-    shape = Rows if plan.axis not in kernel.outer else Columns if kernel.inner else Pointwise
-    nest = shape(kernel, plan, parameters, threads, variant.keep_rows)
-    nest.write()
-    body = Template.of("\n".join(with_usual_sizes(nest.lines, kernel, plan, parameters)))
+
+    def written(kernel: Kernel, plan: Vectorisation) -> Nest:
+        shape = Rows if plan.axis not in kernel.outer else Columns if kernel.inner else Pointwise
+        nest = shape(kernel, plan, parameters, threads, variant.keep_rows, numbering)
+        nest.write()
+        return nest
+
+    nest = written(kernel, plan)
+    lines = nest.lines
+    if symbols := usual_sizes(kernel, plan):
+        usual = with_sizes_fixed(kernel, symbols)
+        is_usual = " && ".join(f"{parameters[symbol]} == {size_slot(symbol.hint)}" for symbol in symbols)
+        lines = [*written(usual, vectorise(usual, vector_bytes, variant)).lines_in_place_if(is_usual), *lines]
+    body = Template.of("\n".join(lines))
     each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
     work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
     return KernelText(

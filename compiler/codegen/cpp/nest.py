@@ -32,12 +32,13 @@ class Nest(ABC):
         parameters: dict[Buffer | Symbol | Real, str],
         threads: int,
         keeps_rows: bool,
+        numbering: Iterator[int],
     ) -> None:
         self.tasks: Size = 1
         self._kernel, self._plan, self._parameters, self._threads = kernel, plan, parameters, threads
         self._keeps_rows = keeps_rows
         self._blocks = Blocks()
-        self._values = Values(kernel, plan, self._blocks, parameters)
+        self._values = Values(kernel, plan, self._blocks, parameters, numbering)
         self.named = self._values.named
         self._others = [axis for axis in kernel.outer if axis is not plan.axis and axis is not plan.tile_axis]
 
@@ -47,6 +48,18 @@ class Nest(ABC):
     @property
     def lines(self) -> list[str]:
         return self._blocks.current.lines
+
+    def lines_in_place_if(self, condition: str) -> list[str]:
+        """To go before another form of the kernel. The range of that form's tasks becomes the same share of ours."""
+        return [
+            f"if ({condition}) {{",
+            f"  const i64 tasks = {self._values.index(self.tasks)};",
+            "  first = share_of(tasks, first, args[0]), last = share_of(tasks, last, args[0]);",
+            *(["  if (first == last) return;"] if self.tasks == 1 else []),  # one task has no loop
+            *(f"  {line}" for line in self.lines),
+            "  return;",
+            "}",
+        ]
 
     def _each_vector(
         self, values: Sequence[Expr], body: Callable[[Rewriter | None], None], start: str, stop: str

@@ -1,36 +1,46 @@
-"""Has the C++ compiler build a kernel twice: for any sizes, and for the traced length of its short vector loop.
+"""A second form of a kernel, for the traced lengths of its short rows.
 
 With symbolic shapes, a short innermost dimension is nearly always a head size or a number of channels, which never
-changes. A loop over it is mostly set-up and tail, unless its length is known.
+changes. A loop over it is mostly set-up and tail, and a stride of it needs a gather, unless its length is known.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-from compiler.codegen.cpp.template import size_slot
-from compiler.codegen.cpp.vectorise import Vectorisation
-from compiler.loops.index import Symbol, atoms_of, hint
-from compiler.schedule.kernel import Kernel
+from compiler.codegen.cpp.vectorise import Vectorisation, offset_of
+from compiler.loops.expr import Expr
+from compiler.loops.index import Atom, Axis, Size, Symbol, atoms_of, hint, stride_along
+from compiler.loops.rewrite import Rewriter
+from compiler.schedule.kernel import Kernel, Store, Sweep
 
 MOST_VECTORS = 12  # a longer loop loses under a tenth
 FEWEST_POINTS = 1 << 18  # a smaller kernel would gain microseconds, and take longer to build
 
 
-def with_usual_sizes(lines: list[str], kernel: Kernel, plan: Vectorisation, names: Mapping[Any, str]) -> list[str]:
-    axis = plan.axis
-    if axis is None or hint(axis.extent) > MOST_VECTORS * plan.lanes or kernel.points < FEWEST_POINTS:
-        return lines
-    tests = [expr.detail for expr in kernel.exprs if expr.op == "holds" and expr.axes == {axis}]
-    symbols = dict.fromkeys(
-        atom for index in (axis.extent, *tests) for atom in atoms_of(index) if isinstance(atom, Symbol)
-    )
-    if not symbols:
-        return lines
-    sizes = {names[symbol]: size_slot(symbol.hint) for symbol in symbols}
-    is_usual = " && ".join(f"{name} == {size}" for name, size in sizes.items())
-    return [
-        f"const auto loops = [&]({', '.join(f'i64 {name}' for name in sizes)}) CE_INLINE {{",
-        *(f"  {line}" for line in lines),
-        "};",
-        f"{is_usual} ? loops({', '.join(sizes.values())}) : loops({', '.join(sizes)});",
-    ]
+def usual_sizes(kernel: Kernel, plan: Vectorisation) -> list[Symbol]:
+    """The symbols that are worth fixing: those of a short vector loop, and of strides within one vector."""
+    if not kernel.numbers or kernel.points < FEWEST_POINTS:
+        return []
+    accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
+    strides = (stride_along(offset_of(each), axis) for each in accesses for axis in kernel.outer + kernel.inner)
+    sizes: list[Size] = [stride for stride in strides if isinstance(stride, Symbol) and stride.hint <= 16]
+    if plan.axis is not None and hint(plan.axis.extent) <= MOST_VECTORS * plan.lanes:
+        tests = [expr.detail for expr in kernel.exprs if expr.op == "holds" and expr.axes == {plan.axis}]
+        sizes += [plan.axis.extent, *tests]
+    atoms = (atom for size in sizes for atom in atoms_of(size))
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol) and atom.hint > 1))
+
+
+def with_sizes_fixed(kernel: Kernel, symbols: list[Symbol]) -> Kernel:
+    """The same loops over the same buffers, with each of `symbols` at its traced value."""
+    changes: dict[Atom, Size] = {symbol: symbol.hint for symbol in symbols}
+    axes = {axis: Axis(Rewriter(changes).index(axis.extent), axis.name) for axis in kernel.outer + kernel.inner}
+    rewriter, sweeps = Rewriter(changes | axes), []  # type: ignore[operator]
+    for sweep in kernel.sweeps:
+        accumulators = []
+        for old in sweep.accumulators:
+            accumulators.append(replace(old, value=rewriter.value(old.value), axes=frozenset(map(axes.get, old.axes))))  # type: ignore[arg-type]
+            rewriter.assuming({old.result: accumulators[-1].result})
+        sweeps.append(Sweep(accumulators, [store.rewritten(rewriter) for store in sweep.stores]))
+    outer, inner = (tuple(axes[axis] for axis in loops) for loops in (kernel.outer, kernel.inner))
+    stores = [store.rewritten(rewriter) for store in kernel.stores]
+    return replace(kernel, outer=outer, inner=inner, sweeps=sweeps, stores=stores)

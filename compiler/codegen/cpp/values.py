@@ -1,8 +1,8 @@
 """Loop-IR values as C++. A value that depends on the vector axis is a vector; any other is a scalar."""
 
-import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 
@@ -25,10 +25,15 @@ LARGEST_LANE_STEP = 1 << 20
 
 class Values:
     def __init__(
-        self, kernel: Kernel, plan: Vectorisation, blocks: Blocks, parameters: dict[Buffer | Symbol | Real, str]
+        self,
+        kernel: Kernel,
+        plan: Vectorisation,
+        blocks: Blocks,
+        parameters: dict[Buffer | Symbol | Real, str],
+        numbering: Iterator[int],
     ) -> None:
         self._plan, self._blocks, self._parameters = plan, blocks, parameters
-        self._counter = itertools.count()
+        self._counter = numbering
         self._uses = Counter(child for expr in kernel.exprs for child in expr.children)
         self._uses.update(value for sweep in kernel.sweeps for value in sweep.values * 2)  # roots always get a name
         self._uses.update(value for store in kernel.stores for value in store.values * 2)

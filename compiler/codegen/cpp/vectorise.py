@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler.loops.expr import TRUE, Expr, walk
+from compiler.loops.expr import ELEMENTARY, TRUE, Expr, walk
 from compiler.loops.index import (
     Apply,
     Axis,
@@ -26,7 +26,8 @@ from compiler.schedule.kernel import Kernel, Store
 GATHER_COST_PER_LANE = 2
 SHUFFLE_COST = 2  # for each vector of memory that a short stride covers
 TRANSPOSE_COST = 6  # four shuffles, and a store and a load of the tile
-FOLD_COST = 12  # combining the lanes of an accumulator
+FOLD_COST = 8  # combining the lanes of an accumulator
+SCALAR_MATH_FACTOR = 3  # an elementary function of one value is a chain that nothing overlaps
 STRIP_COST = 2  # an accumulator that lives in L1, not in a register
 # Up to here, loading all that lies between and picking from it beats a load for each lane.
 SHORT_STRIDES = range(2, 9)
@@ -148,7 +149,7 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
     def moving(access: Expr | Store) -> float:
         if choice.tile_axis and access in choice.tiled:
             extent = max(1, hint(choice.tile_axis.extent))
-            return TRANSPOSE_COST * -(-extent // lanes) * lanes / extent
+            return TRANSPOSE_COST * (-(-extent // lanes) + (extent % lanes > 0)) * lanes / extent  # part tiles are slow
         stride = 1 if axis is None else stride_along(offset_of(access), axis)
         if isinstance(stride, int) and (stride == 2 or (isinstance(access, Expr) and stride in (-1, *SHORT_STRIDES))):
             return SHUFFLE_COST * abs(stride)
@@ -164,6 +165,8 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
         each: float = own_cost(expr)
         if expr.op == "read":
             each = moving(expr)
+        elif expr.op in ELEMENTARY and axis not in expr.axes:
+            each *= SCALAR_MATH_FACTOR
         elif expr.indices and axis is not None and stride_along(expr.indices[0], axis) is None:
             each = lanes / 2 if suits_int32_lanes(expr.indices[0]) else GATHER_COST_PER_LANE * lanes
         if choice.tile_axis and not expr.axes.isdisjoint(kernel.inner):  # nothing is kept from sweep to sweep

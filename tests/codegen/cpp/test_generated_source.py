@@ -65,3 +65,25 @@ def test_a_kernel_that_expects_its_usual_row_length_takes_any_other():
         torch.testing.assert_close(fast(x), rotate(x))
     (kernel,) = compiler.report(fast).table("kernels")
     assert "== 32" in kernel["source"]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.softmax(-1), lambda x: (x - x.mean(0)) * 2, lambda x: x.t().contiguous()]
+)
+def test_a_kernel_that_expects_three_channels_takes_any_number(function):
+    fast = compiler.compile(function, dynamic=True, fullgraph=True)
+    for shape in [(100_001, 3), (50, 3), (7000, 5), (2, 3)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(fast(x.clone()), function(x.clone()))
+    assert compiler.report(fast).table("models")[0]["compilations"] == 1
+    assert any("== 3)" in row["source"] for row in compiler.report(fast).table("kernels"))
+
+
+def test_positions_along_a_symbolic_size_take_int32_lanes():
+    fast, x = compiler.compile(lambda x: x.argmax(-1), dynamic=True), torch.randn(5, 300)
+    assert torch.equal(fast(x), x.argmax(-1))
+    (kernel,) = compiler.report(fast).table("kernels")
+    assert "Total<i32" in kernel["source"]
+    huge = torch.zeros(2, 1).expand(2, 1 << 27)
+    assert fast(huge).tolist() == [0, 0]
+    assert any("< 134217728" in row["guard"] for row in compiler.report(fast).table("recompiles"))

@@ -21,6 +21,11 @@ template <class V, class T> __attribute__((noinline)) V load_each(const T* p, Ma
   typedef typename Stored<T>::lane Element;
   static constexpr Element zero = 0;
   Packed<T, V> packed;
+  if (!any(~mask)) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < width<V>; ++lane) packed[lane] = ((const Element*)p)[offsets[lane]];
+    return unpack<V, T>(packed);
+  }
 #pragma GCC unroll 16
   for (int lane = 0; lane < width<V>; ++lane) packed[lane] = *(mask[lane] ? (const Element*)p + offsets[lane] : &zero);
   return unpack<V, T>(packed);
