@@ -1,5 +1,6 @@
 """The private functions and attributes of torch that the tracer must recognise when a program reaches them."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Iterator
@@ -125,6 +126,8 @@ ASSERT = torch._assert
 CHECK_WITH = torch._check_with
 CHECK_ALL, CHECK_ALL_WITH = torch._check_tensor_all, torch._check_tensor_all_with
 assert_in_graph = torch._assert_async
+FLEX_ATTENTION = importlib.import_module("torch._higher_order_ops.flex_attention").flex_attention
+HAS_SIZES_FROM_DATA = ("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
 INITIALISE_LAZY_MODULE = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 
 

@@ -14,6 +14,7 @@ from torch import fx
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bridge.tracing_names import assert_in_graph
 from compiler.guards.checks import Check
+from compiler.tracer.op_kinds import name_of_op
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -53,7 +54,7 @@ def _if_finite(node: Any, depth: int) -> bool | None:
     """Only a forecast, so it may ignore writes and empty tensors."""
     if not (isinstance(node, fx.Node) and node.args and depth):
         return None
-    name, first = str(getattr(node.target, "__name__", node.target)).strip("_"), node.args[0]
+    name, first = name_of_op(node).strip("_"), node.args[0]
     second = node.args[1] if len(node.args) > 1 else None
     if name in _TESTS:
         return _TESTS[name]

@@ -66,6 +66,8 @@ def special_function(tracer: Tracer, function: FunctionType, args: Sequence[Any]
         return None
     if module == "torch._dynamo.eval_frame" and tracing_names.COMPILED_ORIGINAL in marks:
         return tracer.invoke(attributes.get(tracer, function, tracing_names.COMPILED_ORIGINAL), args, kwargs)
+    if place == tracing_names.HAS_SIZES_FROM_DATA:
+        return False  # no tensor in a graph has any
     if module in ("random", "numpy.random"):
         raise Break("random", f"random.{function.__name__}")
     if module == "traceback" and (handled := tracer.handled_exception()) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import operator
@@ -17,6 +16,7 @@ from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bridge.tracing_names import assert_in_graph
 from compiler.bytecode.machine import Raised
 from compiler.tracer.breaks import Break
+from compiler.tracer.op_kinds import CONVERSIONS, is_elementwise
 from compiler.tracer.outside import make_tuple
 from compiler.tracer.selections import Selection, dimensions_from, is_basic, selection_in, spread
 from compiler.tracer.values import Decline, Opaque, is_deferred
@@ -24,15 +24,6 @@ from compiler.tracer.values import Decline, Opaque, is_deferred
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
-# Their other arguments, if any, are not operands.
-_CONVERSIONS = frozenset({
-    "to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "detach", "clone", "zeros_like",
-    "ones_like", "full_like",
-})  # fmt: skip
-_ELEMENTWISE = frozenset({
-    "where", "softplus", "log_sigmoid", "leaky_relu", "elu", "gelu", "hardtanh", "clip", "square", "isfinite",
-    "subtract", "multiply", "divide", "floor_divide", "masked_fill",
-})  # fmt: skip
 # What a reduction may be given in the rows that are not selected. None is an extreme of the dtype.
 _NEUTRAL: dict[str, Any] = {
     "sum": 0, "nansum": 0, "any": 0, "count_nonzero": 0, "norm": 0, "vector_norm": 0, "all": 1, "prod": 1,
@@ -79,7 +70,7 @@ def _record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, 
         return call.loss()
     has_one_tensor = sum(map(tracer.is_tensor, (*args, *kwargs.values()))) == 1
     if args and selection_in(args[0]):
-        if name in _CONVERSIONS:
+        if name in CONVERSIONS:
             return call.wrapped(call.on_rows())
         if name in _ALONG_A_DIMENSION and has_one_tensor:
             return call.along_dimensions()
@@ -89,7 +80,7 @@ def _record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, 
             return call.view()
         if name in ("view", "reshape", "flatten"):
             return call.flat()
-    return call.elementwise() if _is_elementwise(target, name) else Decline
+    return call.elementwise() if is_elementwise(target, name) else Decline
 
 
 def _index(tracer: Tracer, target: Any, args: Sequence[Any], name: str) -> Any:
@@ -99,15 +90,6 @@ def _index(tracer: Tracer, target: Any, args: Sequence[Any], name: str) -> Any:
         return tracer.tensors.record(target, (source, masks, *values), {}, name) if fits else Decline
     value = selection_in(values[0]) if values else None
     return Decline if value is None else tracer.selections.write(source, key, value)
-
-
-@functools.cache
-def _is_elementwise(target: Any, name: str) -> bool:
-    if getattr(operator, name, None) is target:
-        return "matmul" not in name and "item" not in name
-    packet = getattr(torch.ops.aten, name, None)
-    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags} if packet else set()
-    return name in _ELEMENTWISE or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags)
 
 
 class _Call:

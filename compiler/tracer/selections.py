@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from compiler.bridge.tracing_fakes import FakeTensor, hint_of, storage_id
 from compiler.bytecode.machine import Raised
 from compiler.tracer.breaks import Break, Retraction
+from compiler.tracer.op_kinds import name_of_op
 from compiler.tracer.values import Decline, Deferred, Opaque
 
 if TYPE_CHECKING:
@@ -211,7 +212,7 @@ class Selections:
         if type(fake := value.meta["val"]) is not FakeTensor:
             return value
         writes = [node for node in self._tracer.recorder.writers.get(storage_id(fake), ()) if node < reader]
-        name = value.target if value.op == "call_method" else getattr(value.target, "__name__", "")
+        name = name_of_op(value)
         if name == "clone" and not writes:
             return self._key(value.args[0], value, depth)
         if name not in _REPEATABLE or not depth:

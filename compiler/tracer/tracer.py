@@ -26,6 +26,7 @@ from compiler.tracer import (
     calls,
     data_parallel,
     dicts,
+    flex_attention,
     fused_optimizers,
     iteration,
     libraries,
@@ -50,7 +51,15 @@ from compiler.tracer.selections import Selections
 from compiler.tracer.tensors import Tensors
 from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
 
-_REGISTERED_ON_IMPORT = (autograd, builtin_models, fused_optimizers, op_standins, transformer_layers, transforms)
+_REGISTERED_ON_IMPORT = (
+    autograd,
+    builtin_models,
+    flex_attention,
+    fused_optimizers,
+    op_standins,
+    transformer_layers,
+    transforms,
+)
 
 MOST_STEPS = 3_000_000  # a transformer's layer takes about 10,000
 MOST_TURNS = 10_000  # of the loops in one frame
