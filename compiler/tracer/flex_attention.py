@@ -56,7 +56,7 @@ def _weighted(scores: Tensor, modified: Tensor, kept: Tensor, value: Tensor, que
     largest = scores.amax(-1)
     weights = scores.softmax(-1).masked_fill((largest == -math.inf).unsqueeze(-1), 0)
     result = weights.to(query.dtype) @ _for_each_head(value, scores.size(1)).to(query.dtype)
-    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]  # eager lays it out as the query is
+    order = [*sorted(range(3), key=lambda dim: -query.stride()[dim]), 3]  # eager lays it out as the query is
     result = result.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
     return result, scores.logsumexp(-1) / math.log(2), largest / math.log(2)
 
@@ -86,11 +86,9 @@ def _is_by_element(node: fx.Node, varying: set[fx.Node]) -> bool:
         return False
     others = [source.meta["val"] for source in node.all_input_nodes if source not in varying]
     if name == "getitem":
-        table, index = node.args[0], node.args[1] if type(node.args[1]) is tuple else (node.args[1],)
-        are_positions = all(
-            type(at) is int or (at in varying and at.meta["val"].dtype is not torch.bool) for at in index
-        )  # type: ignore[union-attr]
-        return table not in varying and are_positions and len(index) == others[0].ndim
+        index: Any = node.args[1] if type(node.args[1]) is tuple else node.args[1:]
+        positions = [at for at in index if type(at) is int or (at in varying and at.meta["val"].dtype != torch.bool)]
+        return node.args[0] not in varying and len(positions) == len(index) == others[0].ndim
     are_scalars = not any(type(other) is FakeTensor and other.ndim for other in others)
     is_reduction = name in ("max", "min") and len(node.all_input_nodes) < 2
     return are_scalars and not is_reduction and (name in CONVERSIONS or is_elementwise(node.target, name))

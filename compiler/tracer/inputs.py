@@ -145,26 +145,35 @@ class Inputs:
                 outside.guard(Check.EQUAL, offset, tensor.real.storage_offset(), "stride")
 
     def _guard_writable(self, tensors: list[TensorInput], written: list[TensorInput]) -> None:
-        outside, sources = self._tracer.outside, self._tracer.outside.sources
-        groups = [sources.gather([tensor.source for tensor in group]) for group in (written, tensors)]
-        source = sources.apply(unwritable, *groups, label="what keeps a graph from writing to its inputs")
-        found = unwritable([tensor.real for tensor in written], [tensor.real for tensor in tensors])
-        outside.guard(Check.EQUAL, source, found, "aliasing")
-        if found:
-            raise GiveUp("unwritable", found)
+        outside, sources, modes = self._tracer.outside, self._tracer.outside.sources, self._tracer.modes
+
+        def holds(test: Any, label: str, *groups: list[TensorInput]) -> bool:
+            gathered = [sources.gather([tensor.source for tensor in group]) for group in groups]
+            found = test(*[[tensor.real for tensor in group] for group in groups])
+            source = sources.apply(test, *gathered, label=label)
+            outside.guard(Check.TRUE if found else Check.FALSE, source, topic="aliasing")
+            return found
+
+        is_inference = holds(any_is_inference, "an inference tensor is written", written)
+        if is_inference and not (modes.graph_is_inference or modes.inference()):
+            raise GiveUp("unwritable", "an inference tensor outside inference_mode")
+        if holds(storages_overlap, "two storages hold the same memory", written, tensors):
+            raise GiveUp("unwritable", "memory that another argument reaches through a storage of its own")
 
 
-def unwritable(written: Any, tensors: Any) -> str | None:
-    """Why only eager can write to these, if it is so. A storage that cannot be resized has borrowed its memory."""
+def any_is_inference(tensors: Any) -> bool:
+    return any(map(torch.Tensor.is_inference, tensors))
+
+
+def storages_overlap(written: Any, tensors: Any) -> bool:
+    """Only a storage that has borrowed or lent its memory can overlap another, and it cannot be resized."""
     for tensor in written:
-        if tensor.is_inference() and not torch.is_inference_mode_enabled():
-            return "an inference tensor outside inference_mode"
         if not (own := tensor.untyped_storage()).resizable():
             start, end = own.data_ptr(), own.data_ptr() + own.nbytes()
             others = (other.untyped_storage() for other in tensors)
             if any(other is not own and start - other.nbytes() < other.data_ptr() < end for other in others):
-                return "memory that another argument reaches through a storage of its own"
-    return None
+                return True
+    return False
 
 
 def shared_memory(tensors: Any) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -128,6 +129,8 @@ class _Call:
         if found := selection_in(value):
             is_divisor = value is not self._args[0] and any(word in self._name for word in ("div", "mod", "remainder"))
             return self._filled(found.rows, 1) if is_divisor and not found.rows.is_floating_point() else found.rows
+        if type(value) is numpy.ndarray:  # NumPy would take the operator over
+            raise Break("size")
         if type(value) is not FakeTensor:
             return value
         if value.ndim >= -like.dim and not tracer.equal(tracer.numbers.simplify(value.shape[like.dim]), 1):

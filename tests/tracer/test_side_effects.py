@@ -270,3 +270,16 @@ def test_a_write_that_moves_no_version_counter_is_seen():
         return x * 2 if flag.item() else x * 3
 
     assert_compiled(compare(function, backend="auto"))
+
+
+def test_inference_tensors_are_written_under_inference_mode():
+    def inside(x):
+        with torch.inference_mode():
+            return x.add_(1) * 2
+
+    with torch.inference_mode():
+        assert_one_graph(compare(lambda x: x.add_(1) * 2, backend="auto"))
+        tensor = torch.ones(3)
+    fast = compiler.compile(inside)
+    assert fast(tensor).tolist() == [4, 4, 4] and tensor.tolist() == [2, 2, 2]
+    assert_one_graph(compiler.report(fast))
