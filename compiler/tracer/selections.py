@@ -25,8 +25,9 @@ from compiler.tracer.values import Decline, Deferred, Opaque
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
-# Past both of these, work on the rows that are not selected can cost more than a break does.
-MOST_ELEMENTS, WIDEST_ROW = 1 << 18, 16
+# Past both of these, work on the rows that are not selected can cost more than a break does. At the first, with one row
+# of 512 in twenty selected, a sum of `exp` took half the time that it does with a break.
+MOST_ELEMENTS, WIDEST_ROW = 1 << 20, 16
 
 # Two calls of one of these on equal arguments give equal results.
 _REPEATABLE = frozenset({

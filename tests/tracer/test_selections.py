@@ -291,7 +291,7 @@ def test_eagers_errors_are_kept():
 
 
 def test_wide_rows_of_a_large_tensor_are_gathered_at_a_break():
-    report = compare(lambda x, m: x[m].exp().sum(1).amax(), lambda: (torch.ones(1024, 512), torch.arange(1024) < 3))
+    report = compare(lambda x, m: x[m].exp().sum(1).amax(), lambda: (torch.ones(1024, 2048), torch.arange(1024) < 3))
     assert reasons(report) == ["the size of the result of indexing with a mask depends on the data"]
 
 
