@@ -18,7 +18,7 @@ from compiler.tracer.tracer import Settings
 def trace_whole(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: bool | None = None) -> Capture:
     """Trace one call as one graph, or raise GraphBreakError. Use the result in a `with`, which releases the inputs."""
     with COMPILING.held:
-        settings = Settings(Profile(), dynamic, may_recompile=False, call_site=call_site())
+        settings = Settings(Profile(), dynamic, guards_values=False, call_site=call_site())
         traced = capture(Call(target, tuple(args), dict(kwargs)), settings)
     if traced.stop is not None:
         with traced:

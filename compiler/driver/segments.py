@@ -155,6 +155,7 @@ class Segments:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
         settings.finite_bet = self.finite_bet
+        settings.bounds_sizes = self.options.backend in ("auto", "cpp")
         settings.module_paths = self._module_paths
         settings.call_site = call_site()
         settings.observe_op = foresee_routines(self.options)

@@ -17,7 +17,7 @@ from compiler.tracer.values import Opaque
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
-# A size is guarded to stay below this, so that kernels can compute positions along it in int32 lanes.
+# A size is guarded to stay below this, so that C++ kernels can compute positions along it in int32 lanes.
 ORDINARY_SIZES = 1 << 27
 
 
@@ -99,7 +99,7 @@ class Inputs:
             if dim in dynamic:
                 outside.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="size")
                 symbol = tensor.shape[dim] = self._tracer.numbers.new_symbol(source, size, is_size=True)
-                if size < ORDINARY_SIZES and self._tracer.settings.may_recompile:
+                if size < ORDINARY_SIZES and self._tracer.settings.bounds_sizes and tensor.real.is_cpu:
                     self._tracer.numbers.simplify(symbol < ORDINARY_SIZES)
             else:
                 outside.guard(Check.EQUAL, source, size, "shape")

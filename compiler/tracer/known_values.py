@@ -85,7 +85,7 @@ def _may_be_read(tracer: Tracer, node: fx.Node, from_buffers: bool) -> bool:
         return True
     is_trained = item.real.requires_grad and recorder.entry_modes.grad
     is_member = tracer.modules.is_member(item.source) and item.real.numel() <= LARGEST_GUARDED
-    return from_buffers and tracer.settings.may_recompile and is_member and not is_trained
+    return from_buffers and tracer.settings.guards_values and is_member and not is_trained
 
 
 def _is_steady(tracer: Tracer, buffer: GraphInput) -> bool:

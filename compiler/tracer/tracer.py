@@ -92,7 +92,8 @@ class Settings:
     dynamic: bool | None = None
     resumed: bool = False  # it starts after a break
     fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
-    may_recompile: bool = True  # an exported library cannot, so nothing is assumed that the result does not need
+    guards_values: bool = True  # of small buffers; an exported library has no guards
+    bounds_sizes: bool = False  # a Triton kernel has no use for it, since it picks its index type at each launch
     finite_bet: FiniteBet | None = None
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
