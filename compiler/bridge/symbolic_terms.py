@@ -24,9 +24,7 @@ def example_value(term: Any, sibling: Any) -> Any:
 def bounds(term: Any, sibling: Any) -> tuple[float, float]:
     """The least and the greatest value that the guards allow an integer term. Either may be infinite."""
     found = sibling.node.shape_env.bound_sympy(term)
-    is_small = (
-        isinstance(found.upper, sympy.Integer) and found.upper < 2**31
-    )  # floats could not add larger ones exactly
+    is_small = isinstance(found.upper, sympy.Integer) and found.upper < 2**31  # no larger bound is of use
     return (
         int(found.lower) if isinstance(found.lower, sympy.Integer) else -math.inf,
         int(found.upper) if is_small else math.inf,

@@ -127,7 +127,8 @@ class _Call:
     def _operand(self, value: Any) -> Any:
         tracer, like = self._tracer, self._like
         if found := selection_in(value):
-            is_divisor = value is not self._args[0] and any(word in self._name for word in ("div", "mod", "remainder"))
+            divides = any(word in self._name for word in ("div", "mod", "remainder"))
+            is_divisor = divides and not (self._args and value is self._args[0])
             return self._filled(found.rows, 1) if is_divisor and not found.rows.is_floating_point() else found.rows
         if type(value) is numpy.ndarray:  # NumPy would take the operator over
             raise Break("size")
@@ -145,10 +146,11 @@ class _Call:
         """Basic indexing that leaves the selected dimension whole."""
         rank, key = self._like.rows.ndim, self._args[1] if len(self._args) == 2 else self._kwargs.get("dim")
         if self._name == "unsqueeze":
-            at = self._tracer.numbers.fix(key) % (rank + 1) if self._tracer.type_of(key) is int else None
-            return (
-                Decline if at is None else self.wrapped(self.on_rows(), self._like.dim - (at > rank + self._like.dim))
-            )
+            if self._tracer.type_of(key) is not int:
+                return Decline
+            rows = self.on_rows()
+            is_after = self._tracer.numbers.fix(key) % (rank + 1) > rank + self._like.dim
+            return self.wrapped(rows, self._like.dim - is_after)
         items = list(key) if type(key) is tuple else [key]
         if not all(is_basic(self._tracer, item) for item in items) or sum(item is Ellipsis for item in items) > 1:
             return Decline
@@ -196,11 +198,8 @@ class _Call:
                 return Decline
             return tracer.call(_moment, name, like.rows, like.mask.flags, like.dim, tuple(dims), **options)
         order = self._args[1] if "norm" in name and self._args[1:] else kwargs.get("p", kwargs.get("ord", 2))
-        if (
-            name not in _NEUTRAL
-            or (has_dims and name in ("max", "min"))
-            or not tracer.truth(tracer.call(_is_norm, order))
-        ):
+        gives_positions = has_dims and name in ("max", "min")
+        if name not in _NEUTRAL or gives_positions or not tracer.call(_is_norm, order):
             return Decline
         fill = _NEUTRAL[name]
         if fill is None:

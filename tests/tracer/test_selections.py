@@ -44,7 +44,7 @@ def invalid_where_not_selected(x, y, m):
 @whole
 def elementwise(x, y, m):
     a, b = x[m], y[m]
-    mixed = torch.where(a > b, -a, abs(b) ** 2).clamp(max=3) + torch.max(a, b) - F.gelu(1 - a) * F.relu(b)
+    mixed = torch.where(a > b, -a, abs(b) ** 2).clamp(max=3) + torch.max(a, b) - F.gelu(1 - a) * torch.relu(input=b)
     return mixed.double().sum(), (a.detach().long() % (b.detach().abs().long() + 1)).sum(), a.dim(), a.dtype
 
 

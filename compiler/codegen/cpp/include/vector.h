@@ -357,7 +357,9 @@ template <class T, class V> CE_HELPER void store_where(T* p, V x, Mask<V> mask) 
 constexpr i64 WORTH_THREADS = 1 << 17;
 
 // `tasks * part / whole`, with no overflow.
-inline i64 share_of(i64 tasks, i64 part, i64 whole) { return part == whole ? tasks : (i64)((double)tasks * part / whole); }
+inline i64 share_of(i64 tasks, i64 part, i64 whole) {
+  return part == whole ? tasks : (i64)((double)tasks * part / whole);
+}
 
 __attribute__((noinline)) inline int share(void (*kernel)(const i64*, i64, i64), const i64* args) {
   const i64 tasks = args[0];
