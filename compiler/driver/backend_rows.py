@@ -18,8 +18,7 @@ def record_backend(graph: GraphModule, host: HostProgram, built: Built, log: Gra
     schedule = host.schedule
     calls = [step for step in schedule.steps if isinstance(step, Call)]
     log.row.update(ops=_op_count(graph), kernels=len(built.kernels), library_calls=len(calls), cached=built.cached)
-    for file in {node.meta["location"].file for node in graph.graph.nodes if node.meta.get("location")}:
-        log.history.keep_source(file)
+    log.history.keep_sources(node.meta.get("location") for node in graph.graph.nodes)
     log.provide("kernels", lambda: (kernel.row() for kernel in built.described))
     log.provide("fusions", lambda: (decision.row() for decision in schedule.decisions))
     log.provide("library_calls", lambda: (_call_row(call, built) for call in calls))

@@ -54,8 +54,7 @@ class Journal:
 
     def guards(self, compilation: int, guards: Sequence[Guard]) -> None:
         described = [(guard.text, guard.source.label, _is_about_users_data(guard), guard.location) for guard in guards]
-        for file in {location.file for *_, location in described if location}:
-            self.history.keep_source(file)
+        self.history.keep_sources(guard.location for guard in guards)
 
         def rows() -> Iterator[Row]:
             for text, label, user, location in described:

@@ -202,8 +202,7 @@ class Segments:
         log = history.new_graph(compilation=compilation, segment=place.segment, function=place.function)
         fakes = traced.fresh_fakes()
         log.provide("nodes", lambda: node_rows(captured, "captured"))
-        for file in {node.meta["location"].file for node in captured.graph.nodes if node.meta.get("location")}:
-            history.keep_source(file)
+        history.keep_sources(node.meta.get("location") for node in captured.graph.nodes)
         if logs.wanted("graph_code"):
             logs.logger("graph_code").info("graph %d of %s:%s", log.graph, place.function, captured.code)
         started = time.perf_counter()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from compiler.records.location import Location
 from compiler.records.tables import Row, columns_of
 
 
@@ -48,6 +49,11 @@ class History:
             self._files.add(file)
             if text := "".join(linecache.getlines(file)):
                 self._rows["sources"].append({"file": file, "text": text})
+
+    def keep_sources(self, locations: Iterable[Location | None]) -> None:
+        """Remember the files of these places, in the order of their first use."""
+        for location in filter(None, locations):
+            self.keep_source(location.file)
 
     def label_source(self, file: str, label: str) -> None:
         """Give a file the name by which its user knows it, such as `In[3]` for a cell."""

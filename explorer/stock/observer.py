@@ -228,7 +228,7 @@ class Observer:
             segment.weights = weight_names(module.graph)
             segment.captured[:] = node_rows(module.graph, "captured", segment.place, segment.weights)
             segment.forward.row.update(ops=sum(map(is_operation, module.graph.nodes)), cached=False)
-            for file in {row["file"] for row in segment.captured} - {None}:
+            for file in filter(None, (row["file"] for row in segment.captured)):
                 segment.recording.history.keep_source(file)
         return original(output, module, *args, **kwargs)
 

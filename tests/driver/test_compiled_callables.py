@@ -6,6 +6,7 @@ import gc
 import inspect
 import os
 import pickle
+import runpy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -222,3 +223,20 @@ def test_deep_recursion_stops_tracing_and_runs_uncompiled():
     assert "nested calls" in reasons(compare(descend, lambda: (torch.ones(1), 600)), "uncompiled")[0]
     with pytest.raises(RecursionError):
         compiler.compile(descend)(torch.ones(1), -1)
+
+
+def test_sources_are_listed_in_the_order_of_their_first_use(tmp_path):
+    files = [tmp_path / f"step_{letter}.py" for letter in "qwertyui"]
+    for file in files:
+        file.write_text("def step(x):\n    return x.sin()\n")
+    steps = [runpy.run_path(str(file))["step"] for file in files]
+
+    def chain(x):
+        for step in steps:
+            x = step(x)
+        return x
+
+    fast = compiler.compile(chain, fullgraph=True)
+    fast(torch.ones(3))
+    listed = [row["file"] for row in compiler.report(fast).table("sources")]
+    assert [file for file in listed if file != __file__] == [str(file) for file in files]

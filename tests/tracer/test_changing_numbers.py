@@ -69,4 +69,5 @@ def test_a_changing_exponent_of_one_half_is_a_root():
     makers = [lambda power=power: (torch.tensor(values), power) for power in (2.5, 1.5, 0.5, -0.5)]
     report = compare(lambda x, power: (x**power, 1 / x**power), *makers, calls=1, backend="auto")
     assert_compiled(report)
-    assert compilations(report) == 2
+    asked_for_a_root = any(row["guard"].startswith("`power != 0.5`") for row in report.table("recompiles"))
+    assert compilations(report) == 2 + asked_for_a_root  # the fake `pow` of torch 2.11 asks

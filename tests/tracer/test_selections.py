@@ -1,5 +1,6 @@
 """`x[mask]` is no break if it is only reduced or written back. Any other use breaks at the line that selects."""
 
+import linecache
 import math
 import random
 
@@ -238,7 +239,7 @@ def test_any_other_use_breaks_where_the_selection_is_made(function):
     report = compare(function, lambda: arguments(0.6))
     assert_compiled(report)
     first = report.table("breaks")[0]
-    line = report.table("sources")[0]["text"].splitlines()[first["line"] - 1]
+    line = linecache.getline(first["file"], first["line"])
     assert first["kind"] == "size" and any(text in line for text in ("x[m", "= z[", "where"))
 
 
