@@ -15,7 +15,7 @@ from compiler.guards.checks import Check
 from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.plain import NotPlain, call_pure, describe, natively, plain
 from compiler.tracer.registry import model
-from compiler.tracer.values import Decline, is_constant
+from compiler.tracer.values import Decline, Variable, is_constant
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -134,6 +134,19 @@ def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     except NotPlain:
         raise Break("call", f"numpy.{name}") from None
     return result
+
+
+def entry(tracer: Tracer, table: numpy.ndarray, position: Any) -> Any:
+    """`sigmas[step]` as a changing number, if `step` is one. For any other index, Decline."""
+    if not (type(position) is Variable and position.free and tracer.numbers.is_integer(position)):
+        return Decline
+    if table.ndim != 1 or table.dtype.kind not in "iuf" or not -len(table) <= position.value < len(table):
+        return Decline
+    known, contents = tracer.outside.known.get(id(table)), tracer.arrays.readable(table)
+    if known is None:
+        contents = contents.copy()  # the trace may go on to write to it
+    source = tracer.outside.sources.constant(contents, known.source.label if known else "array")
+    return tracer.numbers.compute(operator.getitem, (Variable(contents, source, free=False), position))
 
 
 def is_index_trick(value: Any) -> bool:

@@ -18,6 +18,8 @@ from compiler.tracer.values import Decline
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
+_WIDEST = torch.finfo(torch.float32).max / 2  # eager refuses a range that the dtype cannot hold
+
 
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None) -> Any:
     dtype = dtype or torch.get_default_dtype()
@@ -32,6 +34,30 @@ def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Any
     return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
 
 
+def _one_hot(input: Any, num_classes: Any) -> Any:
+    if not (isinstance(input, torch.Tensor) and input.dtype is torch.int64 and num_classes > 0):
+        return NotImplemented
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
+
+
+def _diagonal(input: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> Any:
+    dim, skipped = (dim2, offset) if offset >= 0 else (dim1, -offset)
+    if skipped >= input.size(dim):
+        return NotImplemented
+    return input.narrow(dim, skipped, input.size(dim) - skipped).diagonal(0, dim1, dim2)
+
+
+def _diag(input: Any, diagonal: Any = 0) -> Any:
+    return input.diagonal(diagonal).clone() if input.ndim == 2 else NotImplemented
+
+
+def _fill_diagonal(input: Any, fill_value: Any) -> Any:
+    if input.ndim != 2 or not isinstance(fill_value, int | float):
+        return NotImplemented
+    input.diagonal().fill_(fill_value)
+    return input
+
+
 def _global_pool(adaptive: Any, rank: int, input: Any, kernel_size: Any) -> Any:
     sizes = tuple(kernel_size) if isinstance(kernel_size, tuple | list) else (kernel_size,) * rank
     return adaptive(input, 1) if sizes == tuple(input.shape[-rank:]) else NotImplemented
@@ -41,6 +67,39 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = Fals
     if not (0 < p < 1 and input.dtype in (torch.float32, torch.float64)) or inplace:
         return NotImplemented
     return input * ((torch.rand_like(input) >= p).to(input.dtype) / (1 - p)) if training else input
+
+
+def _holds_plain_floats(tensor: Any) -> bool:
+    return tensor.dtype in (torch.float32, torch.float64) and not tensor.requires_grad
+
+
+def _fill_bernoulli(input: Any, p: Any = 0.5) -> Any:
+    if input.requires_grad or not 0 <= p <= 1:
+        return NotImplemented
+    return input.copy_(torch.rand_like(input, dtype=torch.float32) < p)
+
+
+def _fill_normal(input: Any, mean: Any = 0, std: Any = 1) -> Any:
+    if not (_holds_plain_floats(input) and std >= 0):
+        return NotImplemented
+    return input.copy_(torch.randn_like(input) * std + mean)
+
+
+def _fill_uniform(input: Any, low: Any = 0, high: Any = 1, /) -> Any:
+    if not (_holds_plain_floats(input) and -_WIDEST <= low <= high <= _WIDEST):
+        return NotImplemented
+    draws = torch.rand_like(input) * (high - low) + low
+    return input.copy_(torch.where(draws < high, draws, low))
+
+
+def _normal(mean: Any, std: Any, size: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
+    if isinstance(std, torch.Tensor):
+        return NotImplemented
+    if not isinstance(mean, torch.Tensor):
+        return NotImplemented if size is None else torch.empty(size, dtype=dtype, device=device).normal_(mean, std)
+    if not (_holds_plain_floats(mean) and size is None and dtype is None and device is None):
+        return NotImplemented
+    return mean.new_empty(mean.shape).normal_(0, std).add_(mean)
 
 
 def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: Any = False) -> Any:
@@ -59,7 +118,17 @@ def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **optio
 _REWRITES: dict[Any, Any] = {
     torch.linspace: _linspace,
     torch.eye: _eye,
+    functional.one_hot: _one_hot,
+    torch.diagonal: _diagonal,
+    "diagonal": _diagonal,
+    torch.diag: _diag,
+    "diag": _diag,
+    "fill_diagonal_": _fill_diagonal,
     functional.dropout: _dropout,
+    "bernoulli_": _fill_bernoulli,
+    "normal_": _fill_normal,
+    "uniform_": _fill_uniform,
+    torch.normal: _normal,
     functional.leaky_relu: _leaky_relu,
     functional.avg_pool1d: functools.partial(_global_pool, functional.adaptive_avg_pool1d, 1),
     functional.avg_pool2d: functools.partial(_global_pool, functional.adaptive_avg_pool2d, 2),
@@ -78,6 +147,8 @@ def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str
     if not (function in _REWRITES or function in _INTERPRETED or is_attention):
         return Decline
     given = [kwargs.get("scale")] if is_attention else [*args, *kwargs.values()]
+    if function == "fill_diagonal_":  # it takes the tensor's own sizes as constants
+        given += map(tracer.numbers.simplify, args[0].shape)
     numbers = [item for arg in given for item in (tracer.items_of(arg) if isinstance(arg, tuple | list) else [arg])]
     changing = [number for number in numbers if tracer.numbers.is_free(number)]
     # A float is free as soon as it crosses a break, and most such floats never change.

@@ -13,6 +13,7 @@ from torch import fx
 from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.checks import Check
+from compiler.tracer.op_kinds import name_of_op
 
 if TYPE_CHECKING:
     from compiler.tracer.recorder import GraphInput
@@ -22,6 +23,10 @@ LARGEST_CONSTANT = 1 << 16  # elements; more than this is not worth computing to
 LARGEST_GUARDED = 1 << 12  # elements; a buffer of this size is compared in about 3 µs
 MOST_CONSTANT_OPS = 500
 COMPILATIONS_FOR_VALUES = 2  # enough for a flag that the first call sets; a counter is a break from then on
+
+# The position of an operand whose values the op does not read.
+_TAKES_DTYPE = {"new_zeros": 0, "new_ones": 0, "new_full": 0, "type_as": 1, "to": 1}
+_TAKES_GEOMETRY = {"zeros_like": 0, "ones_like": 0, "full_like": 0, "view_as": 1, "reshape_as": 1, "expand_as": 1}
 
 
 def constant_value(tracer: Tracer, fake: FakeTensor, from_buffers: bool = True) -> torch.Tensor | None:
@@ -55,7 +60,7 @@ def _ancestors(tracer: Tracer, last: fx.Node, from_buffers: bool) -> set[fx.Node
     found, pending = {last}, [last]
     while pending:
         node = pending.pop()
-        value, sources = node.meta["val"], node.all_input_nodes
+        value, sources = node.meta["val"], _read_by(tracer, node)
         if type(value) is torch.SymInt or type(value) is torch.SymFloat:
             if not _may_specialise(tracer):
                 return None
@@ -70,10 +75,40 @@ def _ancestors(tracer: Tracer, last: fx.Node, from_buffers: bool) -> set[fx.Node
             is_small = (size if type(size) is int else tracing_fakes.hint_of(size)) <= LARGEST_CONSTANT
             if not is_small or value.device.type != "cpu":
                 return None
+            if name_of_op(node) in _TAKES_GEOMETRY and _has_symbols(value) and not _may_specialise(tracer):
+                return None
             sources = sources + recorder.writers.get(tracing_fakes.storage_id(value), [])
         pending += set(sources) - found
         found.update(sources)
     return found
+
+
+def _read_by(tracer: Tracer, node: fx.Node) -> list[fx.Node]:
+    unread, sources = _unread_position(tracer, node), list[fx.Node]()
+    fx.node.map_arg(([arg for at, arg in enumerate(node.args) if at != unread], node.kwargs), sources.append)
+    return sources
+
+
+def _unread_position(tracer: Tracer, node: fx.Node) -> int | None:
+    """Where `x` is among the arguments of `x.new_ones(3)`, `zeros_like(x)`, `y.type_as(x)` or their kin."""
+    name = name_of_op(node)
+    position = _TAKES_DTYPE.get(name, _TAKES_GEOMETRY.get(name))
+    model = node.args[position] if position is not None and position < len(node.args) else None
+    if not (isinstance(model, fx.Node) and type(fake := model.meta["val"]) is FakeTensor):
+        return None
+    writers = tracer.recorder.writers.get(tracing_fakes.storage_id(fake), ())
+    # After `x.t_()`, the fake no longer has the geometry that the op saw.
+    return None if name in _TAKES_GEOMETRY and any(writer > node for writer in writers) else position
+
+
+def _has_symbols(fake: FakeTensor) -> bool:
+    return any(type(size) is torch.SymInt for size in fake.shape)
+
+
+def _blank_like(tracer: Tracer, fake: FakeTensor, with_geometry: bool) -> torch.Tensor:
+    sizes, strides = (fake.shape, fake.stride()) if with_geometry else ((), ())
+    fix = tracer.numbers.fix
+    return torch.empty_strided([*map(fix, sizes)], [*map(fix, strides)], dtype=fake.dtype, device="cpu")
 
 
 def _may_be_read(tracer: Tracer, node: fx.Node, from_buffers: bool) -> bool:
@@ -127,6 +162,9 @@ def _evaluate(tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         number = next(item for item in tracer.recorder.inputs if item.node is node)
         tracer.outside.guard_value(number.source, number.real)
         return number.real
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    operands: list[Any] = list(node.args)
+    if (unread := _unread_position(tracer, node)) is not None:
+        operands[unread] = _blank_like(tracer, operands[unread].meta["val"], name_of_op(node) in _TAKES_GEOMETRY)
+    args, kwargs = fx.node.map_arg((operands, node.kwargs), values.__getitem__)
     function: Any = getattr(torch.Tensor, node.target) if type(node.target) is str else node.target
     return function(*args, **kwargs)

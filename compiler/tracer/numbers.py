@@ -54,6 +54,11 @@ class Numbers:
         """Whether it is a number that may become an input of the graph."""
         return type(value) is torch.SymInt or (type(value) is Variable and value.free)
 
+    def is_integer(self, value: Any) -> bool:
+        """Whether it is one of Python's or NumPy's integers, changing or not. A bool is none."""
+        kind = self._tracer.type_of(value)
+        return kind is int or issubclass(kind, numpy.integer)
+
     def load(self, source: Source, value: Any) -> Any:
         settings = self._tracer.settings
         changed = settings.profile.changed(source, value)

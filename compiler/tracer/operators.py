@@ -18,7 +18,7 @@ from compiler.tracer import arrays, dicts, sequences, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
 from compiler.tracer.registry import methods, model, model_each
-from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, is_constant, is_deferred, is_value
+from compiler.tracer.values import SCALARS, Decline, Identity, Opaque, Variable, is_constant, is_deferred, is_value
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -267,6 +267,8 @@ def _getitem(tracer: Tracer, container: Any, key: Any) -> Any:
         return dicts.getitem(tracer, container, key)
     if kind is list or kind is tuple or kind is torch.Size:
         return sequences.getitem(tracer, container, key)
+    if kind is numpy.ndarray and (entry := arrays.entry(tracer, container, key)) is not Decline:
+        return entry
     if arrays.is_index_trick(container):
         return arrays.call(tracer, container.__getitem__, (key,), {})
     if _is_simple(container):

@@ -228,8 +228,8 @@ def _is_mask(item: Any) -> bool:
 def is_basic(tracer: Tracer, item: Any) -> bool:
     """Whether an item of an index gives a view."""
     if type(item) is slice:
-        return all(part is None or tracer.type_of(part) is int for part in (item.start, item.stop, item.step))
-    return item is None or item is Ellipsis or tracer.type_of(item) is int
+        return all(part is None or tracer.numbers.is_integer(part) for part in (item.start, item.stop, item.step))
+    return item is None or item is Ellipsis or tracer.numbers.is_integer(item)
 
 
 def dimensions_from(items: Sequence[Any]) -> int:

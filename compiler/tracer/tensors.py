@@ -19,6 +19,7 @@ from compiler.guards.checks import Check
 from compiler.tracer import (
     arrays,
     attributes,
+    changing_indices,
     changing_ops,
     checks,
     finite_bets,
@@ -222,6 +223,9 @@ class Tensors:
         tracer = self._tracer
         if tracer.selections.any_made and (first := selection_ops.first_deferred(args, kwargs)):
             return selection_ops.record(tracer, target, args, kwargs, name, first)
+        may_have_changing_index = tracer.numbers.any_changing and name in ("getitem", "setitem")
+        if may_have_changing_index and (found := changing_indices.rewrite(tracer, target, args)) is not Decline:
+            return found
         try:
             return tracer.recorder.record(target, args, kwargs, name)
         except Break as refusal:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import compiler
-from tests.programs import assert_compiled, compare, compilations
+from tests.programs import assert_compiled, assert_same, compare, compilations, outcome
 
 
 def through_numpy(x, rate):
@@ -46,6 +46,31 @@ def test_dropout_follows_a_changing_rate():
         assert result.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
         assert float((result == 0).float().mean()) == pytest.approx(rate, abs=0.02)
     assert compilations(compiler.report(fast)) == 2
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x, rate: x.clone().bernoulli_(rate),
+        lambda x, rate: x.long().bernoulli_(p=1 - rate),
+        lambda x, rate: x.clone().normal_(1, std=rate),
+        lambda x, rate: x.clone().uniform_(-rate, 2 * rate),
+        lambda x, rate: torch.normal(x, rate),
+        lambda x, rate: torch.normal(rate, rate, x.shape, dtype=torch.float64),
+    ],
+)
+def test_draws_follow_a_changing_distribution(draw):
+    torch.manual_seed(0)
+    fast, x = compiler.compile(draw, fullgraph=True), torch.full((100_000,), 2.0)
+    shares = torch.linspace(0.025, 0.975, 20, dtype=torch.float64)
+    for rate in (0.1, 0.3, 0.5, 0.8):
+        got, want = fast(x, rate), draw(x, rate)
+        assert got.dtype is want.dtype
+        torch.testing.assert_close(got.double().quantile(shares), want.double().quantile(shares), atol=0.04, rtol=0)
+    assert compilations(compiler.report(fast)) == 2
+    refusal = outcome(draw, x, -0.5)
+    assert isinstance(refusal, RuntimeError)
+    assert_same(outcome(fast, x, -0.5), refusal)
 
 
 def assigned(x, number):

@@ -47,11 +47,35 @@ def lists_of_tensors(x):
     return torch.Tensor([x.sum(), x[0, :1]]), torch.tensor([[x[0, 0], 1]]), torch.tensor([x.argmax(), 2.5])
 
 
+def made_like_data(x):
+    scores = x.T @ x
+    negatives = scores.new_ones(scores.shape, dtype=torch.bool)
+    negatives.diagonal()[:] = False
+    upper = torch.ones_like(scores.T).triu(1).bool()
+    counts = (torch.arange(6).view_as(x).type_as(x) / 4).to(x.long())
+    return scores.masked_select(negatives).view(3, -1), scores[upper], counts.tolist(), x.new_full((), 0.1).item()
+
+
 @pytest.mark.parametrize(
-    "function", [filled_in_place, constant_masks, constant_sizes, picked_by_a_tensor, lists_of_tensors]
+    "function", [filled_in_place, constant_masks, constant_sizes, picked_by_a_tensor, lists_of_tensors, made_like_data]
 )
 def test_is_one_graph(function):
     assert_one_graph(compare(function, fullgraph=True))
+
+
+def test_tensor_made_like_data_is_not_known_if_it_reads_the_data_or_the_data_changes_shape():
+    def transposed_later(x):
+        y = x * 2
+        ones = torch.ones_like(y)
+        y.t_()
+        return y + 1, ones.tolist()
+
+    def filled_with_data(x):
+        total = x.sum()
+        return x + 1, torch.full_like(total, total).item()
+
+    for function in (transposed_later, filled_with_data):
+        assert reasons(compare(function, lambda: (torch.ones(2, 3),), lambda: (torch.zeros(2, 3),)))
 
 
 def test_constant_mask_of_the_wrong_shape_raises_as_in_eager():
@@ -70,9 +94,11 @@ def test_row_picked_by_a_tensor_is_a_view_when_the_program_can_tell():
     assert x.sum() == 3
 
 
-def test_mask_made_from_a_changing_size_soon_becomes_a_break():
+@pytest.mark.parametrize("ones", [lambda x: torch.ones(x.shape), lambda x: x.new_ones(x.shape), torch.ones_like])
+def test_mask_made_from_a_changing_size_soon_becomes_a_break(ones):
     def off_diagonal(x):
-        return (x @ x.T)[~torch.eye(len(x), dtype=torch.bool)].sum()
+        scores = x @ x.T
+        return scores[ones(scores).fill_diagonal_(0).bool()].view(len(x), -1)
 
     report = compare(off_diagonal, *[lambda rows=rows: (torch.randn(rows, 3),) for rows in range(2, 14)], calls=1)
     assert_compiled(report)
