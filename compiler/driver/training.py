@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import fx
 
@@ -21,9 +21,11 @@ from compiler.graph.unsupported import Unsupported
 from compiler.records.errors import CompilerWarning
 from compiler.records.history import GraphLog
 from compiler.records.options import Options
+from compiler.records.tables import Row
 from compiler.runtime.autograd_nodes import DifferentiableGraph
 from compiler.runtime.backward import CompiledBackward, CompiledBackwards, EagerBackward
 from compiler.runtime.boundary import Run
+from compiler.tracer.breaks import CATALOGUE
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Training:
     orders: dict[int, tuple[int, ...]]  # the layouts that the back end chose for what the forward graph saves
     options: Options
     log: GraphLog
+    _changes: dict[str, Row] = field(default_factory=dict)  # rows of `uncompiled`
 
     def around(self, forward: Run) -> Run:
         joint, boundary = self.joint, self.functional.boundary
@@ -47,7 +50,15 @@ class Training:
             boundary.symbols,
             compiled,
             self._eager(),
+            self._note_change,
         )
+
+    def _note_change(self, label: str) -> None:
+        if label not in self._changes:
+            reason = f"a custom Function's backward reads {label}, which changed after the forward pass"
+            cells = {"function": self.log.row["function"], "reason": reason, "hint": CATALOGUE["late"].hint}
+            self._changes[label] = self.log.add("uncompiled", **cells, calls=0, kind="late")
+        self._changes[label]["calls"] += 1
 
     def _eager(self) -> EagerBackward:
         boundary, trace, joint = self.functional.boundary, self.functional.trace, self.joint

@@ -21,6 +21,7 @@ from compiler.bridge import engine
 from compiler.graph.joint import Request, Saved
 from compiler.graph.roots import Root
 from compiler.graph.symbols import Symbols
+from compiler.guards import late
 from compiler.records.errors import RaisedAfterGraph
 from compiler.runtime.backward import CompiledBackwards, EagerBackward, Gradients, Snapshot
 from compiler.runtime.boundary import Epilogue
@@ -39,6 +40,7 @@ class DifferentiableGraph:
         symbols: Symbols,
         compiled: CompiledBackwards,
         eager: EagerBackward,
+        note_change: Callable[[str], None],
     ) -> None:
         self.forward = forward
         self.result_count = result_count
@@ -48,6 +50,7 @@ class DifferentiableGraph:
         self.symbols = symbols
         self.compiled = compiled
         self.eager = eager
+        self.note_change = note_change  # is told of each backward pass whose late guards fail
         self.held = [[index for index, item in enumerate(saved) if root in item.holders] for root in range(len(roots))]
         self.has_dependents = {upstream for root in roots for upstream in root.roots}
         groups: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -155,6 +158,7 @@ class _Call:
         self.graph = graph
         self.symbols = symbols
         self.snapshot: Snapshot | None = snapshot
+        self.late = late.CURRENT.get()
         self.watches: dict[int, _Watch] = {}
         self.nodes: dict[int, weakref.ref[Any]] = {}
         self.probe: Any = None  # a node that only a pass for all leaves reaches
@@ -191,8 +195,10 @@ class _Call:
     def differentiate(
         self, request: Request, tangents: list[torch.Tensor], saved: dict[int, Any], last_use: bool
     ) -> Gradients:
-        gradients = None
-        if not torch.is_grad_enabled() and not any(map(engine.is_transformed, tangents)):
+        gradients, change = None, self.late and self.late.any_change()
+        if change:
+            self.graph.note_change(change)
+        elif not torch.is_grad_enabled() and not any(map(engine.is_transformed, tangents)):
             gradients = self.graph.compiled.run(request, tangents, saved, self.symbols, last_use)
         if gradients is not None:
             return gradients
@@ -200,6 +206,8 @@ class _Call:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
             )
+        if self.late is not None:
+            return self.late.around(self.graph.eager.run, request, tangents, self.snapshot)
         return self.graph.eager.run(request, tangents, self.snapshot)
 
 

@@ -1,7 +1,8 @@
 """The two ways to turn gradients of a graph's results into gradients of its inputs.
 
 The usual one is a compiled backward graph, made on first use for the results that have a gradient. The other
-runs the captured graph again in eager mode and differentiates that: it serves `create_graph`.
+runs the captured graph again in eager mode and differentiates that: it serves `create_graph`, and a custom
+`backward` whose late guards fail.
 """
 
 import contextlib

@@ -79,11 +79,14 @@ class Classes:
                 return found
         return NULL
 
+    def forget_lookups(self) -> None:
+        self._found.clear()
+
     def write(self, kind: type, name: str, value: Any) -> None:
         if not is_mutable_class(kind):
             raise Raised(TypeError(f"cannot set {name!r} attribute of immutable type {kind.__name__!r}"))
         dicts.put(self._tracer, self.namespace(kind), name, value, commit=False)
-        self._found.clear()
+        self.forget_lookups()
         if value is NULL:
             self._tracer.outside.effect(type.__delattr__, kind, name)
         else:
@@ -128,6 +131,10 @@ def field_value(descriptor: Any, owner: Any) -> Any:
         return NULL
 
 
+def _slot_value(owner: Any, descriptor: Any) -> Any:
+    return field_value(descriptor, owner)
+
+
 def read_field(tracer: Tracer, descriptor: Any, owner: Any) -> Any:
     """A slot, or another attribute that C code stores or computes. NULL if it is not set."""
     name, outside = getattr(descriptor, "__name__", None), tracer.outside
@@ -139,6 +146,8 @@ def read_field(tracer: Tracer, descriptor: Any, owner: Any) -> Any:
         require_traceback(tracer, owner)
     if type(owner) is numpy.ndarray and name not in ("shape", "ndim", "size", "dtype"):
         return natively(field_value, descriptor, tracer.arrays.readable(owner))
+    if tracer.late_reads.is_listening and type(descriptor) is MemberDescriptorType and is_mutable_class(type(owner)):
+        tracer.late_reads.note(_slot_value, owner, descriptor)
     known = outside.about(owner)
     is_fixed = name is None or (name in _FIXED_CLASS_FIELDS and issubclass(type(owner), type))
     if known is None or is_fixed or known.value is not known.real:

@@ -6,6 +6,7 @@ its forward. The two become one node, which runs them as a Function again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,9 @@ from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bridge.tracing_modes import Modes
 from compiler.bytecode.machine import Raised
+from compiler.guards import late
 from compiler.tracer.breaks import Break
+from compiler.tracer.late_reads import with_slots, with_tensors
 from compiler.tracer.regions import Region, Subgraph, Watch, values_of
 from compiler.tracer.registry import model, model_each
 from compiler.tracer.tensor_standins import FunctionContext, run_forward, without_grad
@@ -25,6 +28,23 @@ from compiler.tracer.values import Opaque
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
+
+
+@dataclass(eq=False)
+class Original:
+    """What it takes to call the user's own `backward`, when the traced one is out of date."""
+
+    function: Any
+    number: int  # for `LateGuards`
+    tensor_results: Sequence[bool]
+    tensor_arguments: Sequence[bool]
+    slots: Sequence[int]  # where each tensor of the `ctx` is, among the kept values
+
+    def backward(self, attributes: dict[str, Any], kept: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
+        context, given = FunctionContext(()), iter(gradients)
+        vars(context).update(with_tensors(attributes, [kept[position] for position in self.slots]))
+        results = self.function.backward(context, *[next(given) if flag else None for flag in self.tensor_results])
+        return list(itertools.compress(results if type(results) is tuple else [results], self.tensor_arguments))
 
 
 @dataclass(eq=False)
@@ -36,6 +56,7 @@ class TracedFunction:
     differentiable: Sequence[bool]  # for each result
     __name__: str
     writes_gradients: bool = False
+    original: Original | None = None  # if `backward` reads Python state
 
     def __call__(self, *inputs: Any) -> tuple:
         return _Replay.apply(self, *inputs)
@@ -47,6 +68,7 @@ class _Replay(torch.autograd.Function):
         values, count = function.forward(*inputs), len(function.differentiable)
         results, kept = values[:count], values[count:]
         ctx.function, ctx.inputs = function, len(inputs)
+        ctx.late = late.CURRENT.get()
         ctx.numbers = [None if isinstance(value, torch.Tensor) else value for value in kept]
         ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in kept])
         ctx.mark_non_differentiable(*[result for result, flag in zip(results, function.differentiable) if not flag])
@@ -55,9 +77,13 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
         kept = [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers)]
-        prepare = torch.Tensor.clone if ctx.function.writes_gradients else torch.Tensor.contiguous
-        dense = [prepare(gradient, memory_format=torch.contiguous_format) for gradient in gradients]
-        results = ctx.function.backward(*dense, *kept)
+        original = ctx.function.original
+        if original and ctx.late and ctx.late.change_for(original.number):
+            results = original.backward(ctx.late.contexts[original.number], kept, gradients)
+        else:
+            prepare = torch.Tensor.clone if ctx.function.writes_gradients else torch.Tensor.contiguous
+            dense = [prepare(gradient, memory_format=torch.contiguous_format) for gradient in gradients]
+            results = ctx.function.backward(*dense, *kept)
         return None, *results, *[None] * (ctx.inputs - len(results))
 
 
@@ -91,7 +117,11 @@ def _trace_both_ways(tracer: Tracer, function: Any, context: FunctionContext, ar
     incoming = [backward.parameter(item.shape, item) if type(item) is FakeTensor else None for item in results]
     memory = {tracing_fakes.storage_id(item) for item in incoming if item is not None}
     tracer.recorder.allocated += memory  # it may write to the gradients, and then gets copies
-    outgoing = tracer.call(tracer.call(getattr, function, "backward"), context, *incoming)
+    held: list[FakeTensor] = []
+    attributes = with_slots(tracer, dict(vars(context)), held)
+    with tracer.late_reads.listening() as reads:
+        outgoing = tracer.call(tracer.call(getattr, function, "backward"), context, *incoming)
+    reads = [read for read in reads if read.holder is not vars(context)]
     backward.close(f"{name}.backward")
     outgoing = list(outgoing) if type(outgoing) is tuple else [outgoing]
     fits = all(
@@ -103,18 +133,26 @@ def _trace_both_ways(tracer: Tracer, function: Any, context: FunctionContext, ar
     gradients = [
         None if item is None else node_of(item) for item, arg in zip(outgoing, args) if type(arg) is FakeTensor
     ]
-    kept = backward.needs(gradients)
+    slots = list(map(node_of, held)) if reads else []
+    kept = backward.needs([*gradients, *slots])
     outputs = [*map(node_of, tensors), *kept]
     arguments = [node_of(arg) for arg in args if type(arg) is FakeTensor]
     inputs = arguments + [node for node in forward.needs(outputs) if node not in arguments]
     differentiable = [all(tensor is not other for other in context.non_differentiable) for tensor in tensors]
     traced = TracedFunction(forward.extract(inputs, outputs), backward.extract(kept, gradients), differentiable, name)
     traced.writes_gradients = not memory.isdisjoint(tracer.recorder.written)
+    if reads:
+        number = tracer.late_reads.add(name, attributes, reads)
+        traced.original = Original(function, number, _tensors(results), _tensors(args), list(map(kept.index, slots)))
     backward.erase()
     forward.erase()
     made = iter(tracer.recorder.record(traced, values_of(inputs), {}))
     results = [next(made) if type(result) is FakeTensor else result for result in results]
     return tuple(results) if type(returned) is tuple else results[0]
+
+
+def _tensors(values: Sequence[Any]) -> list[bool]:
+    return [type(value) is FakeTensor for value in values]
 
 
 @model(torch.utils.checkpoint.checkpoint)

@@ -47,6 +47,10 @@ CATALOGUE = {
         "{} writes to something that it did not make",
         "Return the new values, and do the writes in the caller.",
     ),
+    "late": Reason(
+        "{} reads a Python value that the code changes after the forward pass",
+        "Pass the value to apply, and keep it on ctx.",
+    ),
     "transform": Reason(
         "a torch.func transform is given {}",
         "The transform runs in eager. It is compiled over plain tensors in tuples, lists and dicts.",

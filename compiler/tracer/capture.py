@@ -16,6 +16,7 @@ from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import Op, UndecodableError
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check, Guard
+from compiler.guards.late import LateGuards
 from compiler.guards.writer import FunctionWriter
 from compiler.records.location import Location
 from compiler.tracer import standins
@@ -65,6 +66,7 @@ class Capture:
         self._writer = FunctionWriter(parameters)
         self._guards_written = 0
         self._statements: list[str] = []
+        self._has_late_guards = False
         if not isinstance(stop, GiveUp):
             try:
                 self._close()
@@ -140,6 +142,8 @@ class Capture:
         for generator, state in tracer.adopted.values():
             rebuilder.commit_generator(rebuilder.expression(generator), state)
         rebuilder.check_dropped_generators()
+        watches = tracer.late_reads.statements(rebuilder, self._writer)
+        self._has_late_guards = bool(watches)
         tracer.arrays.check_unchanged()
         tracer.copies.check([*rebuilder.outputs, *rebuilder.kept_inputs])
         if recorder.operations:
@@ -150,7 +154,7 @@ class Capture:
                 [item.tensor for item in self.inputs if item.tensor], written, recorder.uses_offsets
             )
             self.graph, self.outputs = tracing_fakes.graph_module(recorder.graph), list(rebuilder.outputs)
-        self._statements = [*rebuilder.statements, *effects, f"return {outcome}"]
+        self._statements = [*rebuilder.statements, *effects, *watches, f"return {outcome}"]
 
     def _write_guards(self) -> None:
         self._writer.require(self.guards[self._guards_written :])
@@ -175,9 +179,13 @@ class Capture:
                 run = torch.inference_mode()(run)
             outputs = "".join(f"o{position}, " for position in range(len(self.outputs)))
             inputs = ", ".join(writer.read(item.source) for item in self.inputs)
+            call = f"{writer.constant(run)}({inputs})"
+            if self._has_late_guards:
+                writer.body.append(f"late = {writer.constant(LateGuards)}()")
+                call = f"late.around({writer.constant(run)}, {inputs})"
             writer.body += [
                 "try:",
-                f" {outputs + '= ' if outputs else ''}{writer.constant(run)}({inputs})",
+                f" {outputs + '= ' if outputs else ''}{call}",
                 "except Exception as error:",
                 f" return {writer.constant(Detour)}(None, error, {state}, {writer.constant(self.modes)})",
             ]

@@ -15,6 +15,7 @@ from compiler.bytecode.instructions import DONE, NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.tracer.breaks import Break
+from compiler.tracer.late_reads import entry_of
 from compiler.tracer.outside import EVERYTHING, Known, viewed
 from compiler.tracer.plain import as_key, key_in, natively
 from compiler.tracer.registry import methods, model, model_each
@@ -56,6 +57,13 @@ def raw_keys(mapping: Any) -> list:
 
 def get(tracer: Tracer, mapping: Any, key: Any) -> Any:
     """The value at `key`, or NULL."""
+    value = _value_at(tracer, mapping, key)
+    if tracer.late_reads.is_listening:
+        tracer.late_reads.note_entry(_unwrap(tracer, mapping)[0], key, value)
+    return value
+
+
+def _value_at(tracer: Tracer, mapping: Any, key: Any) -> Any:
     mapping, known = _unwrap(tracer, mapping)
     if type(key) is not str:
         key = key_in(tracer, mapping, key)
@@ -104,6 +112,8 @@ def has(tracer: Tracer, mapping: Any, key: Any) -> bool:
     mapping, known = _unwrap(tracer, mapping)
     if known is None or type(key) is not str or key in known.writes or type(mapping) not in KINDS:
         return get(tracer, mapping, key) is not NULL
+    if tracer.late_reads.is_listening:
+        tracer.late_reads.note(entry_of, mapping, key)
     known.touched.add(key)
     tracer.outside.guard(Check.HAS if key in mapping else Check.LACKS, known.source, tracer.outside.source_of(key))
     return key in mapping
@@ -140,6 +150,8 @@ def put(tracer: Tracer, mapping: Any, key: Any, value: Any, commit: bool = True)
 
 def keys(tracer: Tracer, mapping: Any) -> list:
     mapping, known = _unwrap(tracer, mapping)
+    if tracer.late_reads.is_listening:
+        tracer.late_reads.note(raw_keys, mapping)
     return raw_keys(mapping) if known is None else list(_order(tracer, known))
 
 
@@ -169,6 +181,8 @@ def pairs(tracer: Tracer, mapping: Any) -> list[tuple[Any, Any]]:
 @model(*methods(KINDS, "__len__"))
 def length(tracer: Tracer, mapping: Any) -> int:
     mapping, known = _unwrap(tracer, mapping)
+    if tracer.late_reads.is_listening:
+        tracer.late_reads.note(raw_keys, mapping)
     if known is None:
         return dict.__len__(mapping)
     if known.written or known.contents is not None or type(mapping) not in KINDS:

@@ -100,6 +100,9 @@ class Rebuilder:
             return self._instance(value)
         return self._names[id(value)][1] if id(value) in self._names else self._define(value, made)
 
+    def has_made(self, value: Any) -> bool:
+        return id(value) in self._names
+
     def call(self, function: Any, *args: Any) -> str:
         return f"{self._writer.constant(function)}({self.listing(args)})"
 

@@ -30,6 +30,8 @@ def raw_items(sequence: Any) -> list:
 
 def _from_outside(tracer: Tracer, sequence: Any) -> Known | None:
     """A tuple from outside has been made again already, so it counts as the trace's own."""
+    if tracer.late_reads.is_listening:
+        tracer.late_reads.note(raw_items, sequence)
     known = tracer.outside.known.get(id(sequence))
     return known if known and not issubclass(type(sequence), tuple) else None
 
@@ -98,7 +100,8 @@ def length(tracer: Tracer, sequence: Any) -> Any:
 
 @model(*methods(ORDERED, "__getitem__"))
 def getitem(tracer: Tracer, sequence: Any, index: Any) -> Any:
-    outside, known = tracer.outside, tracer.outside.known.get(id(sequence))
+    outside = tracer.outside
+    known = _from_outside(tracer, sequence) or outside.known.get(id(sequence))
     varies = type(index) is Variable and type(index.value) is int
     if known and (varies or type(index) is int):
         position = index.value if varies else index

@@ -40,6 +40,7 @@ from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.copies import Copies
 from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.inputs import Inputs
+from compiler.tracer.late_reads import LateReads, is_code
 from compiler.tracer.metadata import Metadata
 from compiler.tracer.modes import ModeState
 from compiler.tracer.modules import Modules
@@ -115,6 +116,7 @@ class Tracer(Machine):
         self.modules = Modules(self)
         self.tensors = Tensors(self)
         self.copies = Copies(self)
+        self.late_reads = LateReads(self)
         self.selections = Selections(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
@@ -153,7 +155,7 @@ class Tracer(Machine):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.outside, self.recorder, self.copies, self):
+        for part in (self.outside, self.recorder, self.copies, self.late_reads, self):
             vars(part).clear()
 
     def touch(self) -> None:
@@ -325,6 +327,12 @@ class Tracer(Machine):
         dicts.put(self, frame.globals, name, value)
 
     def read_cell(self, cell: types.CellType) -> Any:
+        value = self._read_cell(cell)
+        if self.late_reads.is_listening and not is_code(value):
+            self.late_reads.note(cell_value, cell)
+        return value
+
+    def _read_cell(self, cell: types.CellType) -> Any:
         known = self.outside.known.get(id(cell))
         if known is None:
             return cell_value(cell)
