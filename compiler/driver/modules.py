@@ -2,6 +2,9 @@
 
 Parameters, submodules, hooks and `training` are then the same objects, `state_dict` has the same keys, and a method
 such as `generate` gets the compiled module as `self`, so that its calls of `self(...)` are compiled.
+
+A parametrisation gives a module a new class. So `__class__` is the original's, and once that is no longer the class
+that was subclassed, attributes are read and written through the original.
 """
 
 import dataclasses
@@ -54,11 +57,25 @@ def restore_module(module: torch.nn.Module, options: dict[str, Any]) -> torch.nn
     return compile_module(module, Options(**options))
 
 
+def _following_the_original(base: Any) -> dict[str, Any]:
+    def read(self: Any, name: str) -> Any:
+        return base.__getattr__(self, name) if type(self._compiler_of) is base else getattr(self._compiler_of, name)
+
+    def write(self: Any, name: str, value: Any) -> None:
+        if type(self._compiler_of) is base and name != "__class__":
+            base.__setattr__(self, name, value)
+        else:
+            setattr(self._compiler_of, name, value)
+
+    return {"__getattr__": read, "__setattr__": write, "__class__": property(lambda self: type(self._compiler_of))}
+
+
 def _subclass(base: type) -> type:
     subclass = _SUBCLASSES.get(id(base))
     if subclass is None:
-        members = {
-            "__slots__": ("__call__", "_compiler_forward"),  # as a slot, `__call__` goes straight to the hot path
+        members = _following_the_original(base) | {
+            # As a slot, `__call__` goes straight to the hot path.
+            "__slots__": ("__call__", "_compiler_forward", "_compiler_of"),
             "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # slicing a Sequential calls its class
             "__reduce_ex__": _reduce,
             "__module__": base.__module__,
@@ -79,6 +96,7 @@ def _derive(base: type, members: dict[str, Any]) -> type:
 def compile_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
     compiled = Compiled(module, options)
     wrapper: torch.nn.Module = object.__new__(_subclass(type(module)))
+    object.__setattr__(wrapper, "_compiler_of", module)
     object.__setattr__(wrapper, "__dict__", vars(module))
     object.__setattr__(wrapper, "__call__", compiled.caller(module, compiled.start))
     object.__setattr__(wrapper, "_compiler_forward", None)

@@ -50,6 +50,22 @@ def test_compiled_module_shares_the_originals_state():
     assert outcomes(fast) == ["compile", "compile"]
 
 
+@pytest.mark.parametrize("through", ["original", "compiled"])
+def test_compiled_module_follows_a_parametrisation(through):
+    layer, x = nn.Linear(3, 3), torch.ones(3)
+    fast = compiler.compile(layer, backend="eager", fullgraph=True)
+    fast(x)
+    given = layer if through == "original" else fast
+    nn.utils.parametrizations.weight_norm(given)
+    layer.parametrizations.weight.original0.data.mul_(2)
+    assert nn.utils.parametrize.is_parametrized(layer) and fast.__class__ is type(layer)
+    torch.testing.assert_close((fast.weight, fast(x)), (layer.weight, layer(x)))
+    nn.utils.parametrize.remove_parametrizations(given, "weight")
+    assert type(layer) is nn.Linear and fast.weight is layer.weight
+    torch.testing.assert_close(fast(x), layer(x))
+    assert_compiled(compiler.report(fast))
+
+
 def test_compiled_sequential_can_be_sliced_copied_pickled_and_nested():
     model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
     fast, x = compiler.compile(model, backend="eager"), torch.ones(3)
