@@ -51,6 +51,7 @@ class _NotingWrites(CompleteFakeMode):
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=False, allow_fallback_kernels=False)
         self.written: list[tuple[torch.Tensor, int]] | None = None  # with their versions before, while it is a list
+        self.draws = 0  # the ops so far that may draw random numbers
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if self.written is not None and isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
@@ -59,6 +60,7 @@ class _NotingWrites(CompleteFakeMode):
                     given = args[position] if position < len(args) else (kwargs or {}).get(formal.name)
                     tensors = given if isinstance(given, list | tuple) else [given]
                     self.written += [(tensor, tensor._version) for tensor in tensors if type(tensor) is FakeTensor]
+        self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         return super().dispatch(func, types, args, kwargs)
 
 

@@ -120,6 +120,7 @@ PURE = (
     torch._C._nn._parse_to,
     torch.nn._reduction.get_enum,
 )
+INFER_SIZE = torch._C._infer_size
 DETECT_CAUSAL_MASK = torch.nn.modules.transformer._detect_is_causal_mask
 FunctionBase = torch._C._FunctionBase
 ASSERT = torch._assert

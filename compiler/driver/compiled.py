@@ -185,7 +185,7 @@ class _Walk:
         if entry is None or detour is None:
             stop = place.closed or GiveUp("unsteady")
         elif detour.error is None:
-            stop = entry.stop
+            stop = entry.stop or GiveUp("unsteady")
             if isinstance(stop, GiveUp) and stop.kind == "limit" and place is not self._first_place:
                 self._first_place.entries.clear()  # concrete mode is slow, so later calls are left to CPython whole
                 self._first_place.closed = stop

@@ -30,7 +30,7 @@ from compiler.records.location import Location
 from compiler.records.options import Options
 from compiler.records.tables import Row
 from compiler.tracer.breaks import Break, GiveUp, Stop
-from compiler.tracer.capture import FROM_BREAK, FROM_CALL, Call, Capture, capture
+from compiler.tracer.capture import FROM_BREAK, FROM_CALL, Call, Capture, capture, roots_of
 from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.profile import Profile
 from compiler.tracer.tracer import Settings, is_library
@@ -155,6 +155,8 @@ class Segments:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
         settings.finite_bet = self.finite_bet
+        # The outcomes of a draw may take half of the limit. The rest is kept for graphs with a break.
+        settings.previews_draws = self.options.fullgraph or len(place.entries) < self.options.recompile_limit // 2
         settings.bounds_sizes = self.options.backend in ("auto", "cpp")
         settings.module_paths = self._module_paths
         settings.call_site = call_site()
@@ -267,10 +269,6 @@ def call_site() -> Location | None:
         if not is_hidden and not is_library(code.co_filename):
             return Location(code.co_filename, line, code.co_name)
     return None
-
-
-def roots_of(start: Call | list[Frame]) -> dict[str, Any]:
-    return start._asdict() if isinstance(start, Call) else {"frames": start}
 
 
 def break_error(stop: Stop) -> GraphBreakError:

@@ -36,6 +36,8 @@ HINTS = {
     "mode": "Each grad, autocast and default-dtype setting has its own graph. Call the function under one of them.",
     "finite": "A test for NaN or infinity found one, so it is now a break. To keep one graph, replace such values with "
     "torch.nan_to_num or torch.where, and do not branch.",
+    "draw": "The code branches on a random number, and each of its few outcomes has a graph. To have one graph, "
+    "compute both sides and pick with torch.where.",
     "condition": "The code takes another branch now. Each combination of branches has its own graph.",
 }
 
@@ -46,6 +48,7 @@ class Failure(NamedTuple):
     actual: Any
     topic: str
     location: Location | None
+    is_drawn: bool = False
 
     @property
     def text(self) -> str:
@@ -53,16 +56,20 @@ class Failure(NamedTuple):
 
     @property
     def hint(self) -> str:
-        return HINTS[self.topic]
+        return HINTS["draw" if self.is_drawn else self.topic]
 
 
-def failures(guards: Iterable[Guard], roots: Mapping[str, Any]) -> list[Failure]:
+def failures(
+    guards: Iterable[Guard], roots: Mapping[str, Any], assumed: Mapping[Source, Any] | None = None
+) -> list[Failure]:
     """All the guards that fail on these roots, in order, less those that only follow from an earlier failure."""
-    evaluate = Evaluator(roots)
+    evaluate = Evaluator(roots, assumed)
     found: dict[str, Failure] = {}
     has_diverged = False  # from here on, the entry may read things that this call never would
     for guard in guards:
         for failure in _failures_of(guard, evaluate):
+            if guard.source.drawn:
+                failure = failure._replace(is_drawn=True)
             if not (has_diverged and failure.actual == "missing"):
                 found.setdefault(failure.subject, failure)
             has_diverged |= failure.topic in ("condition", "length", "keys")

@@ -19,7 +19,7 @@ TEMPLATE_GLOBALS = {"math": math, "torch": torch}
 class Source:
     """A root variable, a constant, or a Python expression (`template`) over other sources."""
 
-    __slots__ = ("is_scope", "key", "label", "operands", "passed", "template", "value")
+    __slots__ = ("drawn", "is_scope", "key", "label", "operands", "passed", "template", "value")
 
     def __init__(self, template: str | None, operands: tuple["Source", ...], label: str, key: int) -> None:
         self.template = template  # None for a constant
@@ -28,6 +28,7 @@ class Source:
         self.key = key  # equal for the same source in two traces
         self.value: Any = None
         self.passed = False  # it is, or lies inside, an argument or a local that crossed a break; not in a module
+        self.drawn = False  # it follows from a random draw
         self.is_scope = False  # a mapping whose items the user writes as attributes or bare names
 
     def __repr__(self) -> str:
@@ -63,6 +64,7 @@ class Sources:
             source = self._made[template, operands] = Source(template, operands, label, key)
             for operand in operands:
                 source.passed |= operand.passed
+                source.drawn |= operand.drawn
         return source
 
     def attribute(self, owner: Source, name: str, label: str | None = None) -> Source:
@@ -131,9 +133,9 @@ class Unreachable:
 class Evaluator:
     """Evaluates sources one at a time. This is for explanations; the hot path runs generated code."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], assumed: Mapping[Source, Any] | None = None) -> None:
         self._roots = roots
-        self._values: dict[Source, Any] = {}
+        self._values: dict[Source, Any] = dict(assumed or {})
 
     def __call__(self, source: Source) -> Any:
         if source.template is None:

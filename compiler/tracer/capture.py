@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -17,10 +17,12 @@ from compiler.bytecode.instructions import Op, UndecodableError
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check, Guard
 from compiler.guards.late import LateGuards
+from compiler.guards.previews import Preview
 from compiler.guards.writer import FunctionWriter
 from compiler.records.location import Location
 from compiler.tracer import standins
 from compiler.tracer.breaks import Break, GiveUp, Retraction, Stop
+from compiler.tracer.draws import TooManyOutcomes
 from compiler.tracer.rebuild import Rebuilder
 from compiler.tracer.recorder import GraphInput
 from compiler.tracer.tracer import Settings, Tracer, is_library
@@ -37,11 +39,14 @@ class Detour:
     error: Exception | None = None  # the graph raised this, and nothing has happened yet
     random_state: Sequence[tuple[torch.Generator, torch.Tensor]] = ()
     modes: tracing_modes.Modes | None = None
+    previews: Sequence[Preview] = ()
 
     def restore(self) -> None:
         """Put back what a graph that raised half way may have changed."""
         for generator, state in self.random_state:
             generator.set_state(state)
+        for preview in self.previews:
+            preview.undo()
         if self.modes is not None:
             tracing_modes.switch_modes(*self.modes)
 
@@ -167,6 +172,8 @@ class Capture:
         if not self._statements:
             writer.body.append(f"return {writer.constant(Detour())}")
             return writer.build("entry")
+        previews = self._tracer.draws.previews(writer)
+        writer.body += [f"if not {name}.commit(): return {writer.constant(Detour())}" for name in previews]
         if run is not None:
             state = "()"
             if getattr(run, "draws_random", True):
@@ -187,7 +194,8 @@ class Capture:
                 "try:",
                 f" {outputs + '= ' if outputs else ''}{call}",
                 "except Exception as error:",
-                f" return {writer.constant(Detour)}(None, error, {state}, {writer.constant(self.modes)})",
+                f" return {writer.constant(Detour)}(None, error, {state}, {writer.constant(self.modes)}, "
+                f"[{', '.join(previews)}])",
             ]
         writer.body += self._statements
         return writer.build("entry")
@@ -209,7 +217,11 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
     while True:
         tracer = Tracer(settings, stop_at)
         with tracing_modes.modes_for_tracing():
-            result, stop = _trace(tracer, start)
+            try:
+                result, stop = _trace(tracer, start)
+                tracer.draws.check_outcomes()
+            except TooManyOutcomes:
+                settings, tracer.is_stale = replace(settings, previews_draws=False), True
             if tracer.is_stale:
                 stop_at = None
                 tracer.release()
@@ -227,8 +239,13 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
                 tracer.release()
 
 
+def roots_of(start: Call | list[Frame]) -> dict[str, Any]:
+    return start._asdict() if isinstance(start, Call) else {"frames": start}
+
+
 def _trace(tracer: Tracer, start: Call | list[Frame]) -> tuple[Any, Stop | None]:
     stop: Stop
+    tracer.draws.roots = roots_of(start)
     try:
         tracer.modes.guard_entry()
         if isinstance(start, Call):

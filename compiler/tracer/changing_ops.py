@@ -152,7 +152,8 @@ def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str
     numbers = [item for arg in given for item in (tracer.items_of(arg) if isinstance(arg, tuple | list) else [arg])]
     changing = [number for number in numbers if tracer.numbers.is_free(number)]
     # A float is free as soon as it crosses a break, and most such floats never change.
-    if not any(tracer.type_of(number) is int or tracer.settings.profile.compilations for number in changing):
+    has_recompiled = tracer.settings.profile.compilations
+    if not any(tracer.type_of(number) is int or has_recompiled or number.source.drawn for number in changing):
         return Decline
     if function in _INTERPRETED:
         return tracer.interpret(function, args, kwargs)

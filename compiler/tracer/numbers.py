@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 SCHEDULED = ("['lr']", "['momentum']", "['betas'][0]")
 INT64_RANGE = "-9223372036854775808 <= {0} <= 9223372036854775807"
 
-_INFIX = {
+INFIX = {
     operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.floordiv: "//",
     operator.mod: "%", operator.pow: "**", operator.lt: "<", operator.le: "<=", operator.eq: "==", operator.ne: "!=",
     operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip
-_ON_SYMBOLS = {*_INFIX, operator.neg, operator.pos} - {operator.truediv, operator.pow}
+_ON_SYMBOLS = {*INFIX, operator.neg, operator.pos} - {operator.truediv, operator.pow}
 _SYMBOLIC = (Variable, torch.SymInt)
 
 
@@ -61,7 +61,7 @@ class Numbers:
 
     def load(self, source: Source, value: Any) -> Any:
         settings = self._tracer.settings
-        changed = settings.profile.changed(source, value)
+        changed = source.drawn or settings.profile.changed(source, value)
         scheduled = type(value) is float and source.label.endswith(SCHEDULED) and "param_groups" in source.label
         crossed = source.passed and settings.resumed
         declared = source.passed and settings.dynamic is True and type(value) is not str
@@ -72,7 +72,7 @@ class Numbers:
         self.any_changing = True
         # An int that crossed a break is often a size or an axis, and kernels are better for knowing it.
         free = changed or declared or (crossed and type(value) is float)
-        return Variable(value, source, scheduled or (free and settings.dynamic is not False))
+        return Variable(value, source, scheduled or source.drawn or (free and settings.dynamic is not False))
 
     def fix(self, value: Any) -> Any:
         """The present value of a changing number, which the guards then insist on."""
@@ -184,10 +184,10 @@ class Numbers:
                 self.fix(operand)
             raise Raised(error.with_traceback(None)) from None
         sources = self._outside.sources
-        if function in _INFIX:
+        if function in INFIX:
             left, right = (operand.source for operand in operands)
-            label = f"{_bracketed(left)} {_INFIX[function]} {_bracketed(right)}"
-            source = sources.derive(f"{{0}} {_INFIX[function]} {{1}}", (left, right), label)
+            label = f"{_bracketed(left)} {INFIX[function]} {_bracketed(right)}"
+            source = sources.derive(f"{{0}} {INFIX[function]} {{1}}", (left, right), label)
         else:
             source = sources.apply(function, *[operand.source for operand in operands])
         if type(result) in (int, float, str, *NUMPY_SCALARS):

@@ -145,6 +145,7 @@ class Recorder:
         if self._tracer.numbers.any_changing:
             args, kwargs = number_ranges.within_range(self._tracer, name, args, kwargs)
         call = _Call(takes_floats=not self._regions and bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
+        draws = self._tracer.fakes.mode.draws
         while True:
             fake_args = self._for_fakes(tuple(args), call)
             fake_kwargs = {key: self._for_fakes(value, call) for key, value in kwargs.items()}
@@ -180,6 +181,8 @@ class Recorder:
         node_kwargs = {key: self._for_graph(value, call) for key, value in fake_kwargs.items()}
         node = self.add(kind, target, node_args, node_kwargs, result, name.strip("_"))
         result = self._bind_results(result, node)
+        if self._tracer.fakes.mode.draws > draws:
+            self._tracer.draws.in_graph.append(node)
         for tensor in written:
             self.writers.setdefault(tracing_fakes.storage_id(tensor), []).append(node)
         if call.floats:

@@ -22,15 +22,15 @@ class Watch:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._effects = len(tracer.outside.effects)
+        self._draws = tracer.draws.count
         self._first_write = len(tracer.recorder.written)
         self._first_tensor = len(tracer.recorder.allocated)
 
     def require_purity(self, what: str) -> None:
         recorder = self._tracer.recorder
         own = set(recorder.allocated[self._first_tensor :])
-        if len(self._tracer.outside.effects) > self._effects or not own.issuperset(
-            recorder.written[self._first_write :]
-        ):
+        has_effects = len(self._tracer.outside.effects) > self._effects or self._tracer.draws.count > self._draws
+        if has_effects or not own.issuperset(recorder.written[self._first_write :]):
             raise Break("effects", what)
 
 

@@ -15,6 +15,7 @@ from torch import fx
 from compiler.bridge import tracing_fakes, tracing_names
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
+from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.tracer import (
     arrays,
@@ -22,6 +23,7 @@ from compiler.tracer import (
     changing_indices,
     changing_ops,
     checks,
+    draws,
     finite_bets,
     known_values,
     leaves,
@@ -187,8 +189,8 @@ class Tensors:
 
     def read(self, reader: Any, fake: FakeTensor) -> Any:
         """`reader` is `item`, `float` or one of their kin."""
-        if (value := known_values.constant_value(self._tracer, fake)) is not None:
-            return natively(reader, value)
+        if (found := known_values.find(self._tracer, fake)) is not None:
+            return self._read_found(reader, found)
         if (checked := checks.operand_of_check(self._tracer, reader.__name__, fake)) is not None:
             return checked
         if (truth := finite_bets.assumed_truth(self._tracer, fake, is_number=True)) is None:
@@ -196,11 +198,23 @@ class Tensors:
         return natively(reader, torch.tensor(truth, dtype=fake.dtype, device="cpu"))
 
     def truth(self, fake: FakeTensor) -> bool:
-        value = known_values.constant_value(self._tracer, fake)
-        truth = checks.assumed_truth(self._tracer, fake) if value is None else natively(bool, value)
+        if (truth := draws.certain_truth(self._tracer, fake)) is not None:
+            return truth
+        found = known_values.find(self._tracer, fake)
+        truth = checks.assumed_truth(self._tracer, fake) if found is None else self._read_found(bool, found)
         if truth is None and (truth := finite_bets.assumed_truth(self._tracer, fake)) is None:
             raise Break("branch")
         return truth
+
+    def _read_found(self, reader: Any, found: known_values.Found) -> Any:
+        value, outside = natively(reader, found.value), self._tracer.outside
+        if found.drawn is None:
+            return value
+        source = outside.sources.apply(reader, found.drawn, label=found.drawn.label)
+        if type(value) is not bool:
+            return outside.load(source, value)
+        outside.guard(Check.TRUE if value else Check.FALSE, source)
+        return value
 
     def as_number(self, value: Any) -> Any:
         return natively(self.value_of(value, "a function of math").item) if type(value) is FakeTensor else value
@@ -319,6 +333,17 @@ def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> Any:
     result = natively(torch.broadcast_shapes, *map(tracer.numbers.for_size, sizes))
     tracer.numbers.guard_conditions()
     return tracer.numbers.size(result)
+
+
+@model(tracing_names.INFER_SIZE)
+def _infer_size(tracer: Tracer, first: Any, second: Any) -> Any:
+    """Its error is not that of `broadcast_shapes`, so a mismatch is left to eager."""
+    if not type(first) is type(second) is torch.Size:
+        return Decline
+    try:
+        return _broadcast_shapes(tracer, first, second)
+    except Raised:
+        return Decline
 
 
 @model(*tracing_names.HAS_TORCH_FUNCTION)

@@ -38,6 +38,7 @@ from compiler.tracer import (
 from compiler.tracer.arrays import Arrays
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.copies import Copies
+from compiler.tracer.draws import Draws
 from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.inputs import Inputs
 from compiler.tracer.late_reads import LateReads, is_code
@@ -94,6 +95,7 @@ class Settings:
     resumed: bool = False  # it starts after a break
     fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
     guards_values: bool = True  # of small buffers; an exported library has no guards
+    previews_draws: bool = False  # random numbers that Python needs are drawn before the graph, with no break
     bounds_sizes: bool = False  # a Triton kernel has no use for it, since it picks its index type at each launch
     finite_bet: FiniteBet | None = None
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
@@ -117,6 +119,7 @@ class Tracer(Machine):
         self.tensors = Tensors(self)
         self.copies = Copies(self)
         self.late_reads = LateReads(self)
+        self.draws = Draws(self)
         self.selections = Selections(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
@@ -155,7 +158,7 @@ class Tracer(Machine):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.outside, self.recorder, self.copies, self.late_reads, self):
+        for part in (self.outside, self.recorder, self.copies, self.late_reads, self.draws, self):
             vars(part).clear()
 
     def touch(self) -> None:

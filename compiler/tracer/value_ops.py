@@ -25,6 +25,11 @@ _FOLDED = frozenset({
     "nonzero", "argwhere", "where", "unique", "unique_consecutive", "bincount", "one_hot", "masked_select",
     "repeat_interleave", "equal", "allclose", "is_nonzero",
 })  # fmt: skip
+# Their sizes may be given one by one.
+_SPREAD_SIZES = frozenset({
+    "view", "reshape", "repeat", "tile", "expand", "permute", "new_zeros", "new_ones", "new_empty",
+    torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn,
+})  # fmt: skip
 
 
 def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, refusal: Break) -> Any:
@@ -55,7 +60,7 @@ def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, A
         settled = [args[0], constants.as_list(args[1]), *args[2:]]
     elif refusal.kind == "value":
         receivers = int(type(target) is str)
-        settled = [*args[:receivers], *map(constants.as_numbers, args[receivers:])]
+        settled = [*args[:receivers], *[constants.as_numbers(arg, target in _SPREAD_SIZES) for arg in args[receivers:]]]
         kwargs = {key: constants.as_numbers(value) for key, value in kwargs.items()}
     return tracer.recorder.record(target, settled, kwargs, name) if constants.found else Decline
 

@@ -206,6 +206,12 @@ def distributions(x):
 
 
 @idiom
+def divergence_of_broadcast_distributions(x):
+    normals = [torch.distributions.MultivariateNormal(mean, scale_tril=torch.eye(3)) for mean in (x, x[0] * 2)]
+    return torch.distributions.kl_divergence(*normals)
+
+
+@idiom
 def attributes_on_tensors(x):
     y = x * 2
     y.tag = "doubled"
