@@ -18,6 +18,7 @@ from compiler.tracer.values import Decline
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
+_WIDE_FLOATS = (torch.float32, torch.float64)
 _WIDEST = torch.finfo(torch.float32).max / 2  # eager refuses a range that the dtype cannot hold
 
 
@@ -64,13 +65,19 @@ def _global_pool(adaptive: Any, rank: int, input: Any, kernel_size: Any) -> Any:
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    if not (0 < p < 1 and input.dtype in (torch.float32, torch.float64)) or inplace:
+    if not (0 < p < 1 and input.dtype in _WIDE_FLOATS) or inplace:
         return NotImplemented
     return input * ((torch.rand_like(input) >= p).to(input.dtype) / (1 - p)) if training else input
 
 
+def _dropout_channels(rank: int, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    if not (training and input.ndim == rank and input.dtype in _WIDE_FLOATS and 0 < p < 1) or inplace:
+        return NotImplemented
+    return input * functional.dropout(input.new_ones(*input.shape[:2], *[1] * (rank - 2)), p)
+
+
 def _holds_plain_floats(tensor: Any) -> bool:
-    return tensor.dtype in (torch.float32, torch.float64) and not tensor.requires_grad
+    return tensor.dtype in _WIDE_FLOATS and not tensor.requires_grad
 
 
 def _fill_bernoulli(input: Any, p: Any = 0.5) -> Any:
@@ -108,8 +115,43 @@ def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: Any = False) ->
     return torch.where(input > 0, input, input * negative_slope)
 
 
+def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False) -> Any:
+    """Unlike `clamp`, it has no gradient at the bounds."""
+    if not (input.dtype in _WIDE_FLOATS and -_WIDEST <= min_val <= max_val <= _WIDEST):
+        return NotImplemented
+    below, above = input <= min_val, input >= max_val
+    return (input if inplace else input.clone()).masked_fill_(below, min_val).masked_fill_(above, max_val)
+
+
+def _threshold(input: Any, threshold: Any, value: Any, inplace: Any = False) -> Any:
+    if not (input.dtype in _WIDE_FLOATS and abs(threshold) <= _WIDEST and abs(value) <= _WIDEST) or inplace:
+        return NotImplemented
+    return input.clone().masked_fill_(input <= threshold, value)
+
+
+def _pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
+    if mode != "constant" or input.dtype not in _WIDE_FLOATS or not pad:
+        return NotImplemented
+    inside = input.new_ones(input.shape[-(len(pad) // 2) :], dtype=torch.bool)
+    return functional.pad(input, pad).masked_fill_(~functional.pad(inside, pad), value)
+
+
+def _scatter(method: str, input: Any, dim: Any, index: Any, value: Any) -> Any:
+    if input.dtype not in _WIDE_FLOATS or not isinstance(index, torch.Tensor):
+        return NotImplemented
+    return getattr(input, method)(dim, index, input.new_full(index.shape, value))
+
+
+def _cross_entropy(input: Any, *args: Any, label_smoothing: Any, **options: Any) -> Any:
+    """The loss is linear in the smoothing."""
+    if not (input.dtype in _WIDE_FLOATS and 0 < label_smoothing < 1):
+        return NotImplemented
+    sharp, flat = [functional.cross_entropy(input, *args, label_smoothing=share, **options) for share in (0.0, 1.0)]
+    return sharp * (1 - label_smoothing) + flat * label_smoothing
+
+
 def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **options: Any) -> Any:
-    if query.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(query.device.type):
+    if query.dtype not in _WIDE_FLOATS or torch.is_autocast_enabled(query.device.type):
         return NotImplemented
     options["scale"] = 1.0
     return functional.scaled_dot_product_attention(query * scale, key, value, *args, **options)
@@ -125,11 +167,22 @@ _REWRITES: dict[Any, Any] = {
     "diag": _diag,
     "fill_diagonal_": _fill_diagonal,
     functional.dropout: _dropout,
+    functional.dropout1d: functools.partial(_dropout_channels, 3),
+    functional.dropout2d: functools.partial(_dropout_channels, 4),
+    functional.dropout3d: functools.partial(_dropout_channels, 5),
     "bernoulli_": _fill_bernoulli,
     "normal_": _fill_normal,
     "uniform_": _fill_uniform,
     torch.normal: _normal,
     functional.leaky_relu: _leaky_relu,
+    functional.hardtanh: _hardtanh,
+    functional.threshold: _threshold,
+    functional.pad: _pad,
+    torch.scatter: functools.partial(_scatter, "scatter"),
+    "scatter": functools.partial(_scatter, "scatter"),
+    "scatter_": functools.partial(_scatter, "scatter_"),
+    functional.cross_entropy: _cross_entropy,
+    functional.scaled_dot_product_attention: _attention,
     functional.avg_pool1d: functools.partial(_global_pool, functional.adaptive_avg_pool1d, 1),
     functional.avg_pool2d: functools.partial(_global_pool, functional.adaptive_avg_pool2d, 2),
     functional.avg_pool3d: functools.partial(_global_pool, functional.adaptive_avg_pool3d, 3),
@@ -137,16 +190,24 @@ _REWRITES: dict[Any, Any] = {
     functional.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2),
     functional.max_pool3d: functools.partial(_global_pool, functional.adaptive_max_pool3d, 3),
 }
+# These take their other numbers as inputs already. One argument counts: by name, or at a position.
+_WATCHED: dict[Any, tuple[str, int | None]] = {
+    **dict.fromkeys((functional.pad, torch.scatter, "scatter", "scatter_"), ("value", 3)),
+    functional.cross_entropy: ("label_smoothing", None),
+    functional.scaled_dot_product_attention: ("scale", None),
+}
 # Written in Python over ops that take any float, so it is enough to interpret them.
 _INTERPRETED = (functional.gumbel_softmax, functional.normalize)
 
 
 def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of the call, or Decline if the op itself is to be recorded."""
-    is_attention = function is functional.scaled_dot_product_attention
-    if not (function in _REWRITES or function in _INTERPRETED or is_attention):
+    if not (function in _REWRITES or function in _INTERPRETED):
         return Decline
-    given = [kwargs.get("scale")] if is_attention else [*args, *kwargs.values()]
+    given = [*args, *kwargs.values()]
+    if function in _WATCHED:
+        name, position = _WATCHED[function]
+        given = [args[position] if position is not None and position < len(args) else kwargs.get(name)]
     if function == "fill_diagonal_":  # it takes the tensor's own sizes as constants
         given += map(tracer.numbers.simplify, args[0].shape)
     numbers = [item for arg in given for item in (tracer.items_of(arg) if isinstance(arg, tuple | list) else [arg])]
@@ -157,7 +218,7 @@ def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str
         return Decline
     if function in _INTERPRETED:
         return tracer.interpret(function, args, kwargs)
-    replacement = _attention if is_attention else _REWRITES[function]
+    replacement = _REWRITES[function]
     try:
         inspect.signature(replacement).bind(*args, **kwargs)
     except TypeError:

@@ -89,12 +89,36 @@ def _is_unread_list(known: Known | None) -> bool:
     return known is not None and type(known.real) is list and known.contents is None and not known.written
 
 
+def _appended(known: Known | None) -> list | None:
+    """The items that were added to a list from outside, if nothing else was done to it."""
+    if known is None or type(known.real) is not list or known.contents is not None:
+        return None
+    if any(method not in (list.append, list.extend) or len(args) != 1 for method, args in known.deferred):
+        return None
+    return [item for method, (added,) in known.deferred for item in (added if method is list.extend else [added])]
+
+
+def _last_items(tracer: Tracer, known: Known, appended: list, count: int) -> list:
+    """`log[-count:]`, which holds for every length from `count` on."""
+    outside, sources = tracer.outside, tracer.outside.sources
+    if count <= len(appended):
+        return appended[-count:]
+    known.touched.add(EVERYTHING)
+    start = len(appended) - count
+    source = sources.derive(f"{{0}}[{start}:]", (known.source,), f"{known.source.label}[{start}:]")
+    found = len(known.real[start:])
+    outside.guard(Check.EQUAL, sources.apply(len, source), found, "length")
+    places = range(-found, 0)
+    return [outside.load(sources.item(known.source, sources.constant(at)), known.real[at]) for at in places] + appended
+
+
 @model(*methods(SEQUENCES, "__len__"))
 def length(tracer: Tracer, sequence: Any) -> Any:
     known = _from_outside(tracer, sequence)
-    if known and _is_unread_list(known):
+    if known and (appended := _appended(known)) is not None:
         known.touched.add(EVERYTHING)
-        return tracer.outside.load(tracer.outside.sources.apply(len, known.source), len(sequence))
+        before = tracer.outside.load(tracer.outside.sources.apply(len, known.source), len(sequence))
+        return tracer.call(operator.add, before, len(appended)) if appended else before
     return len(contents(tracer, sequence))
 
 
@@ -103,6 +127,14 @@ def getitem(tracer: Tracer, sequence: Any, index: Any) -> Any:
     outside = tracer.outside
     known = _from_outside(tracer, sequence) or outside.known.get(id(sequence))
     varies = type(index) is Variable and type(index.value) is int
+    if known and (appended := _appended(known)) is not None:
+        if appended and type(index) is int and -len(sequence) - len(appended) <= index < len(sequence):
+            if -len(appended) <= index < 0:
+                return appended[index]
+            position = index + len(appended) if index < 0 else index
+            return outside.load(outside.sources.item(known.source, outside.source_of(position)), known.real[position])
+        if type(index) is slice and type(index.start) is int and index.start < 0 and index.stop is index.step is None:
+            return _last_items(tracer, known, appended, -index.start)
     if known and (varies or type(index) is int):
         position = index.value if varies else index
         is_direct = _is_unread_list(known) or (varies and type(sequence) is tuple)

@@ -39,6 +39,49 @@ def test_second_graph_serves_all(function, number):
     assert compilations(report) == 2
 
 
+def gradient_of(function):
+    def both(x, rate):
+        result = function(x * 1, rate)
+        return result, result.stride(), torch.autograd.grad(result.sin().sum(), x)
+
+    return both
+
+
+CLASSES = torch.tensor([2, 0, -100, 1])
+OPTIONS = {
+    "hardtanh": lambda x, rate: F.hardtanh(x, -rate, rate),
+    "hardtanh in place": lambda x, rate: F.hardtanh(x, max_val=rate, inplace=True),
+    "threshold": lambda x, rate: F.threshold(x, rate, -rate),
+    "pad": lambda x, rate: F.pad(x, (2, -1), value=rate),
+    "pad by position": lambda x, rate: F.pad(x[None], (0, 1, 1, 0), "constant", rate),
+    "scatter": lambda x, rate: torch.scatter(x, 1, CLASSES.clamp(min=0)[:, None], value=rate),
+    "scatter in place": lambda x, rate: x.scatter_(1, CLASSES.clamp(min=0)[:, None], 1 - rate),
+    "smoothing": lambda x, rate: torch.nn.CrossEntropyLoss(torch.arange(1.0, 5), label_smoothing=rate)(x, CLASSES),
+    "smoothing of shares": lambda x, rate: F.cross_entropy(x, x.softmax(0), reduction="none", label_smoothing=rate),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpp"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_of_an_op_may_change(name, backend):
+    fast = compiler.compile(OPTIONS[name], backend=backend, fullgraph=True)
+    x = torch.arange(-1, 1, 0.125).view(4, 4).t().requires_grad_()  # each rate is among the values
+    for rate in (0.125, 0.25, 0.375, 0.75):
+        assert_same(gradient_of(fast)(x, rate), gradient_of(OPTIONS[name])(x, rate))
+    assert_compiled(compiler.report(fast))
+    assert compilations(compiler.report(fast)) == 2
+
+
+def test_dropout_of_channels_follows_a_changing_rate():
+    fast = compiler.compile(lambda x, rate: F.dropout2d(x, rate), backend="eager", fullgraph=True)
+    for rate in (0.1, 0.3, 0.5, 0.8):
+        result = fast(torch.ones(100, 200, 2, 3), rate)
+        assert torch.equal(result.amin((2, 3)), result.amax((2, 3)))
+        assert result.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+        assert float((result == 0).float().mean()) == pytest.approx(rate, abs=0.02)
+    assert compilations(compiler.report(fast)) == 2
+
+
 def test_dropout_follows_a_changing_rate():
     fast = compiler.compile(lambda x, rate: F.dropout(x, rate), backend="eager")
     for rate in (0.1, 0.3, 0.5, 0.8):

@@ -52,6 +52,31 @@ def test_log_that_only_grows_does_not_recompile():
     assert compilations(compiler.report(fast)) == 1
 
 
+@pytest.mark.parametrize(
+    ("read", "graphs"),
+    [
+        (lambda log: log[-1] / len(log), 2),
+        (lambda log: log[-1] - log[0], 2),
+        (lambda log: log[-2:], 1),
+        (lambda log: log[-3] if len(log) > 2 else log[-2], 2),
+        (lambda log: torch.stack(log[-5:]).mean(), 3),
+    ],
+)
+def test_log_may_be_read_at_its_ends_as_it_grows(read, graphs):
+    def step(x, log):
+        log.append(x * 2)
+        log += [x + 1]
+        return read(log)
+
+    fast, logs = compiler.compile(step, backend="eager", fullgraph=True), ([], [])
+    for n in [*range(12), *range(3)]:
+        if n == 0:
+            logs[0].clear(), logs[1].clear()
+        x = torch.full((1,), float(n))
+        assert_same((fast(x, logs[0]), logs[0]), (step(x, logs[1]), logs[1]))
+    assert compilations(compiler.report(fast)) == graphs
+
+
 @pytest.mark.parametrize("make", [list, dict, types.SimpleNamespace])
 def test_two_arguments_become_one_object(make):
     def function(x, first, second):
