@@ -63,7 +63,7 @@ def _following_the_original(base: Any) -> dict[str, Any]:
 
     def write(self: Any, name: str, value: Any) -> None:
         if type(self._compiler_of) is base and name != "__class__":
-            base.__setattr__(self, name, value)
+            base.__setattr__(self, name, value)  # type: ignore[call-arg]
         else:
             setattr(self._compiler_of, name, value)
 

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
+from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.tracer import changing_sizes
 from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
@@ -20,48 +22,6 @@ if TYPE_CHECKING:
 
 _WIDE_FLOATS = (torch.float32, torch.float64)
 _WIDEST = torch.finfo(torch.float32).max / 2  # eager refuses a range that the dtype cannot hold
-
-
-def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None) -> Any:
-    dtype = dtype or torch.get_default_dtype()
-    if not (isinstance(start, int | float) and isinstance(end, int | float) and dtype.is_floating_point and steps > 1):
-        return NotImplemented
-    share = torch.arange(steps, dtype=torch.float64, device=device) / (steps - 1)
-    return (start * (1 - share) + end * share).to(dtype)
-
-
-def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
-    rows, columns = torch.arange(n, device=device), torch.arange(n if m is None else m, device=device)
-    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
-
-
-def _one_hot(input: Any, num_classes: Any) -> Any:
-    if not (isinstance(input, torch.Tensor) and input.dtype is torch.int64 and num_classes > 0):
-        return NotImplemented
-    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
-
-
-def _diagonal(input: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> Any:
-    dim, skipped = (dim2, offset) if offset >= 0 else (dim1, -offset)
-    if skipped >= input.size(dim):
-        return NotImplemented
-    return input.narrow(dim, skipped, input.size(dim) - skipped).diagonal(0, dim1, dim2)
-
-
-def _diag(input: Any, diagonal: Any = 0) -> Any:
-    return input.diagonal(diagonal).clone() if input.ndim == 2 else NotImplemented
-
-
-def _fill_diagonal(input: Any, fill_value: Any) -> Any:
-    if input.ndim != 2 or not isinstance(fill_value, int | float):
-        return NotImplemented
-    input.diagonal().fill_(fill_value)
-    return input
-
-
-def _global_pool(adaptive: Any, rank: int, input: Any, kernel_size: Any) -> Any:
-    sizes = tuple(kernel_size) if isinstance(kernel_size, tuple | list) else (kernel_size,) * rank
-    return adaptive(input, 1) if sizes == tuple(input.shape[-rank:]) else NotImplemented
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
@@ -146,7 +106,9 @@ def _cross_entropy(input: Any, *args: Any, label_smoothing: Any, **options: Any)
     """The loss is linear in the smoothing."""
     if not (input.dtype in _WIDE_FLOATS and 0 < label_smoothing < 1):
         return NotImplemented
-    sharp, flat = [functional.cross_entropy(input, *args, label_smoothing=share, **options) for share in (0.0, 1.0)]
+    sharp = functional.cross_entropy(input, *args, **options)
+    options["label_smoothing"] = 1.0
+    flat = functional.cross_entropy(input, *args, **options)
     return sharp * (1 - label_smoothing) + flat * label_smoothing
 
 
@@ -158,14 +120,7 @@ def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **optio
 
 
 _REWRITES: dict[Any, Any] = {
-    torch.linspace: _linspace,
-    torch.eye: _eye,
-    functional.one_hot: _one_hot,
-    torch.diagonal: _diagonal,
-    "diagonal": _diagonal,
-    torch.diag: _diag,
-    "diag": _diag,
-    "fill_diagonal_": _fill_diagonal,
+    **changing_sizes.REWRITES,
     functional.dropout: _dropout,
     functional.dropout1d: functools.partial(_dropout_channels, 3),
     functional.dropout2d: functools.partial(_dropout_channels, 4),
@@ -183,21 +138,18 @@ _REWRITES: dict[Any, Any] = {
     "scatter_": functools.partial(_scatter, "scatter_"),
     functional.cross_entropy: _cross_entropy,
     functional.scaled_dot_product_attention: _attention,
-    functional.avg_pool1d: functools.partial(_global_pool, functional.adaptive_avg_pool1d, 1),
-    functional.avg_pool2d: functools.partial(_global_pool, functional.adaptive_avg_pool2d, 2),
-    functional.avg_pool3d: functools.partial(_global_pool, functional.adaptive_avg_pool3d, 3),
-    functional.max_pool1d: functools.partial(_global_pool, functional.adaptive_max_pool1d, 1),
-    functional.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2),
-    functional.max_pool3d: functools.partial(_global_pool, functional.adaptive_max_pool3d, 3),
 }
 # These take their other numbers as inputs already. One argument counts: by name, or at a position.
 _WATCHED: dict[Any, tuple[str, int | None]] = {
     **dict.fromkeys((functional.pad, torch.scatter, "scatter", "scatter_"), ("value", 3)),
+    **dict.fromkeys(changing_sizes.POOLS, ("kernel_size", 1)),
     functional.cross_entropy: ("label_smoothing", None),
     functional.scaled_dot_product_attention: ("scale", None),
 }
-# Written in Python over ops that take any float, so it is enough to interpret them.
-_INTERPRETED = (functional.gumbel_softmax, functional.normalize)
+# These may take the sizes of their tensor as constants.
+_FIX_OWN_SIZES = ("fill_diagonal_", functional.adaptive_max_pool2d, functional.adaptive_max_pool3d)
+# Written in Python over ops that take any number, so it is enough to interpret them.
+_INTERPRETED = (functional.gumbel_softmax, functional.normalize, functional.affine_grid, functional.lp_pool2d)
 
 
 def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -208,7 +160,7 @@ def rewrite(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str
     if function in _WATCHED:
         name, position = _WATCHED[function]
         given = [args[position] if position is not None and position < len(args) else kwargs.get(name)]
-    if function == "fill_diagonal_":  # it takes the tensor's own sizes as constants
+    if function in _FIX_OWN_SIZES and args and type(args[0]) is FakeTensor:
         given += map(tracer.numbers.simplify, args[0].shape)
     numbers = [item for arg in given for item in (tracer.items_of(arg) if isinstance(arg, tuple | list) else [arg])]
     changing = [number for number in numbers if tracer.numbers.is_free(number)]

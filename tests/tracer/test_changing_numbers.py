@@ -72,6 +72,34 @@ def test_an_option_of_an_op_may_change(name, backend):
     assert compilations(compiler.report(fast)) == 2
 
 
+SIZES = {
+    "pool with a stride": lambda x: F.avg_pool2d(x, x.shape[2:], stride=x.shape[2:]) + F.max_pool2d(x, x.shape[2:], 1),
+    "pool of columns": lambda x: F.avg_pool2d(x, (x.size(2), 1)) + F.max_pool2d(x, [x.size(2), 1]),
+    "pool of rows": lambda x: F.adaptive_max_pool2d(x, (None, 1)) + F.avg_pool1d(x[0], x.size(3), ceil_mode=True),
+    "pool of planes": lambda x: F.max_pool3d(x, (1, *x.shape[2:])) + F.avg_pool3d(x, (1, *x.shape[2:])),
+    "power pool": lambda x: F.lp_pool2d(x, 2, (x.size(2), x.size(3)), stride=(x.size(2), x.size(3))),
+    "halving pool": lambda x: F.adaptive_avg_pool1d(x[0], x.size(3) // 2),
+    "grid": lambda x: F.affine_grid(x[:, :2, 0, :3], x.size(), align_corners=False),
+    "grid of a volume": lambda x: F.affine_grid(x[:, :, 0, :4], (2, 1, *x.shape[1:]), align_corners=True),
+    "windows": lambda x: x * torch.hann_window(x.size(3)) + torch.hamming_window(x.size(3), periodic=False),
+    "frequencies": lambda x: x * torch.fft.fftfreq(x.size(3), 0.1) + torch.fft.rfftfreq(2 * x.size(3) - 1),
+    "logspace": lambda x: x * torch.logspace(-2, 1, x.size(3), base=3),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_window_or_a_length_may_follow_the_input(name):
+    torch.manual_seed(0)
+    fast = compiler.compile(SIZES[name], fullgraph=True)
+    for n in (5, 7, 8, 12):
+        x = torch.randint(1, 4, (2, 3, n, n + 4)).float().requires_grad_()  # with many equal maxima
+        got, want = fast(x), SIZES[name](x)
+        assert_same((got, got.is_contiguous()), (want, want.is_contiguous()))
+        assert_same(torch.autograd.grad(got.mean(), x), torch.autograd.grad(want.mean(), x))
+    assert_compiled(compiler.report(fast))
+    assert compilations(compiler.report(fast)) == 2
+
+
 def test_dropout_of_channels_follows_a_changing_rate():
     fast = compiler.compile(lambda x, rate: F.dropout2d(x, rate), backend="eager", fullgraph=True)
     for rate in (0.1, 0.3, 0.5, 0.8):
