@@ -81,6 +81,11 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     return FakeTensorMode(shape_env=next((value.node.shape_env for value in symbolic), None))
 
 
+def assumptions_of(mode: FakeTensorMode) -> list[Any]:
+    """The list to which the mode adds each guard on its symbols. A guard's `expr` is its condition."""
+    return [] if mode.shape_env is None else mode.shape_env.guards
+
+
 def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
     """A plain meta tensor with the geometry of `tensor`, from which `fake_from_twin` makes fakes."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from compiler.bridge import engine
-from compiler.bridge.dispatcher import fake_execution, fake_mode_of
+from compiler.bridge.dispatcher import assumptions_of, fake_execution, fake_mode_of
 from compiler.graph.builder import Builder, Place
 from compiler.graph.geometry import span
 from compiler.graph.memory import Memory, View
@@ -157,7 +157,10 @@ class Trace:
             if self._reshapes_among_views(node, args):
                 values[node] = self._reshaped(node, args, kwargs, values)
                 continue
+            assumed = len(assumptions_of(self.fake_mode))
             values[node] = self._evaluate(captured, node, args, kwargs)
+            if new := assumptions_of(self.fake_mode)[assumed:]:  # a stand-in may fix a size that the op left free
+                node.meta["assumes"] = [guard.expr for guard in new]
             values[node] = attention.result_of(node, values)
         raise Unsupported("the captured graph has no output")
 

@@ -23,6 +23,10 @@ CATALOGUE = {
         "the size of the result of {} depends on the data",
         "Keep the shape fixed: use torch.where or masked_fill, or pass the size (output_size=, num_classes=).",
     ),
+    "constant": Reason(
+        "{} compiles anew for each value of a size or a number that keeps changing",
+        "Only this line runs in eager. To have one graph, pad or round to a few values, or raise recompile_limit.",
+    ),
     "array": Reason(
         "NumPy computes on {}, whose contents change between calls",
         "Convert it with torch.from_numpy first, and compute with torch ops.",

@@ -167,6 +167,7 @@ class Capture:
 
     def entry(self, run: Callable[..., Sequence[Any]] | None) -> Callable[..., Any]:
         """The function that checks the guards, calls `run` for the graph, and commits. Made once, after compiling."""
+        self._tracer.recorder.note_later_assumptions()
         self._write_guards()
         writer = self._writer
         if not self._statements:

@@ -35,6 +35,11 @@ _ON_SYMBOLS = {*INFIX, operator.neg, operator.pos} - {operator.truediv, operator
 _SYMBOLIC = (Variable, torch.SymInt)
 
 
+def fixed_by(conditions: Sequence[Any]) -> list[int]:
+    """The values that these conditions hold sizes to."""
+    return [int(condition.rhs) for condition in conditions if condition.is_Equality and condition.rhs.is_Integer]
+
+
 class Numbers:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -44,6 +49,7 @@ class Numbers:
         self._unboxed: dict[Source, Variable] = {}
         self._conditions_guarded = 0
         self.any_changing = False
+        self.fixed: list[Any] = []  # the values that changing numbers have been held to, in order
 
     @staticmethod
     def is_symbolic(value: Any) -> bool:
@@ -78,6 +84,7 @@ class Numbers:
         """The present value of a changing number, which the guards then insist on."""
         if type(value) is Variable:
             self._outside.guard_value(value.source, value.value)
+            self.fixed.append(value.value)
             return value.value
         if type(value) is torch.SymInt:
             value = int(value)
@@ -167,6 +174,7 @@ class Numbers:
                 self.fix(variable)  # sympy's floats are not Python's, so the value itself is the only safe guard
             if floats or not condition.free_symbols:
                 continue
+            self.fixed += fixed_by([condition])
             if condition.is_Equality and condition.lhs.is_Symbol and condition.rhs.is_Integer:
                 self._outside.guard(Check.EQUAL, self._sources[condition.lhs], int(condition.rhs), "size")
             else:

@@ -8,6 +8,7 @@ from compiler.guards.sources import Source
 
 # Kernels for fixed weights are better, so weights stay static until this many compilations have been spent.
 COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS = 3
+COMPILATIONS_FOR_ONE_OP = 3  # that an op may cost by taking a changing number as a constant
 
 
 class _Changing:
@@ -19,6 +20,8 @@ class Profile:
         self.compilations = 0
         self._seen: dict[Any, Any] = {}
         self._pending: dict[Any, Any] = {}
+        self._fixed: dict[Any, set[frozenset]] = {}  # by op: the values that it insisted on in each compilation
+        self._pending_fixed: dict[Any, set] = {}
 
     def changed(self, source: Source, value: Any, aspect: Any = None) -> bool:
         """Note a value, and tell whether an earlier compilation saw another of its type there."""
@@ -31,8 +34,21 @@ class Profile:
         rank = len(numbers)
         return {dim for dim, number in enumerate(numbers) if self.changed(source, number, (what, rank, dim))}
 
+    def note_fixed(self, op: Any, values: Sequence[Any]) -> None:
+        """An op at one line took these changing numbers as constants."""
+        if values or op in self._fixed:
+            self._pending_fixed.setdefault(op, set()).update(values)
+
+    def keeps_fixing(self, op: Any) -> bool:
+        """Whether it would cost a compilation for each new value, even now that weights are dynamic."""
+        has_recurred = len(self._fixed.get(op, ())) >= COMPILATIONS_FOR_ONE_OP
+        return has_recurred and self.compilations > COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS
+
     def commit(self) -> None:
         """End a compilation. Until now the answers have not varied, so a trace can be repeated step for step."""
         self._seen.update(self._pending)
         self._pending.clear()
+        for op, values in self._pending_fixed.items():
+            self._fixed[op] = self._fixed.get(op, set()) | {frozenset(values)} if values else set()
+        self._pending_fixed.clear()
         self.compilations += 1

@@ -20,6 +20,7 @@ from compiler.guards.sources import Source, name_of
 from compiler.tracer import number_ranges, sequences
 from compiler.tracer.breaks import Break, GiveUp
 from compiler.tracer.inputs import TensorInput
+from compiler.tracer.numbers import fixed_by
 from compiler.tracer.outside import make_tuple
 from compiler.tracer.values import VALUE_TYPES, Opaque, Variable
 
@@ -83,6 +84,7 @@ class Recorder:
         self._input_of: dict[int, GraphInput] = {}
         self._numbers: dict[Any, fx.Node] = {}  # by sympy expression
         self._symbol_makers: dict[Any, tuple[str, fx.Node, int]] = {}
+        self._sites: dict[fx.Node, Any] = {}  # an op's name and line, which are the same in the next compilation
         self._first_operation = self.graph.create_node("output", "output", ((),))
 
     def tensor_input(self, fake: FakeTensor, tensor: TensorInput) -> None:
@@ -142,8 +144,13 @@ class Recorder:
         target = self._tracer.modes.under_flags(target)
         function = getattr(torch.Tensor, target) if type(target) is str else target
         self._tracer.modes.before_op(name)
-        if self._tracer.numbers.any_changing:
+        numbers, settings = self._tracer.numbers, self._tracer.settings
+        site = (name, self._tracer.location()) if numbers.any_changing else None
+        if site is not None:
+            if settings.breaks_at_constants and settings.profile.keeps_fixing(site):
+                raise Break("constant", name)
             args, kwargs = number_ranges.within_range(self._tracer, name, args, kwargs)
+        fixed_before = len(numbers.fixed)
         call = _Call(takes_floats=not self._regions and bool(_TAKES_ANY_FLOAT.fullmatch(name.strip("_"))))
         draws = self._tracer.fakes.mode.draws
         while True:
@@ -159,7 +166,9 @@ class Recorder:
                 if not call.symbolic or call.fixed:
                     raise _failure(name, error) from None
                 call = _Call(takes_floats=False, fixed=True)  # some ops take only plain ints
-        self._tracer.numbers.guard_conditions()
+        numbers.guard_conditions()
+        if site is not None:
+            settings.profile.note_fixed(site, numbers.fixed[fixed_before:])
         written = [tensor for tensor, old in zip(call.tensors, versions) if tracing_fakes.version_of(tensor) != old]
         if (out := fake_kwargs.get("out")) is not None:  # some ops write to it through a view that has no version
             written += [item for item in (out if isinstance(out, tuple | list) else [out]) if type(item) is FakeTensor]
@@ -181,6 +190,8 @@ class Recorder:
         node_kwargs = {key: self._for_graph(value, call) for key, value in fake_kwargs.items()}
         node = self.add(kind, target, node_args, node_kwargs, result, name.strip("_"))
         result = self._bind_results(result, node)
+        if site is not None:
+            self._sites[node] = site
         if self._tracer.fakes.mode.draws > draws:
             self._tracer.draws.in_graph.append(node)
         for tensor in written:
@@ -189,13 +200,19 @@ class Recorder:
             for tensor in (*written, result):
                 if type(tensor) is FakeTensor:
                     tracing_fakes.forget_value(tensor)
-        if type(result) is FakeTensor and (observe := self._tracer.settings.observe_op):
+        if type(result) is FakeTensor and (observe := settings.observe_op):
             observe(name, fake_args, result)
         self.operations += 1
         self._tracer.touch()
         if self.operations > MOST_NODES:
             raise GiveUp("limit", f"{MOST_NODES:,} ops in one graph")
         return result
+
+    def note_later_assumptions(self) -> None:
+        """Tell the profile which ops had a size fixed while the graph was compiled."""
+        for node, site in self._sites.items():
+            if "assumes" in node.meta:
+                self._tracer.settings.profile.note_fixed(site, fixed_by(node.meta.pop("assumes")))
 
     def add(
         self, kind: str, target: Any, args: tuple, kwargs: dict[str, Any], value: Any, name: str | None = None

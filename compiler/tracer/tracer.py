@@ -96,6 +96,7 @@ class Settings:
     fullgraph: bool = False  # a break would be an error, so a recompile is the lesser evil
     guards_values: bool = True  # of small buffers; an exported library has no guards
     previews_draws: bool = False  # random numbers that Python needs are drawn before the graph, with no break
+    breaks_at_constants: bool = False  # an op that would recompile for every new number runs in eager instead
     bounds_sizes: bool = False  # a Triton kernel has no use for it, since it picks its index type at each launch
     finite_bet: FiniteBet | None = None
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label

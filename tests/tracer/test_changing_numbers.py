@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import compiler
-from tests.programs import assert_compiled, assert_same, compare, compilations, outcome
+from tests.programs import assert_compiled, assert_same, compare, compilations, outcome, reasons
 
 
 def through_numpy(x, rate):
@@ -167,3 +167,40 @@ def test_a_changing_exponent_of_one_half_is_a_root():
     assert_compiled(report)
     asked_for_a_root = any(row["guard"].startswith("`power != 0.5`") for row in report.table("recompiles"))
     assert compilations(report) == 2 + asked_for_a_root  # the fake `pow` of torch 2.11 asks
+
+
+LSTM, GRU = torch.nn.LSTM(3, 4), torch.nn.GRU(3, 4, bidirectional=True)
+TAKE_CONSTANTS = {
+    "lstm": lambda x, rate: LSTM(x.sin())[0].mean(0),
+    "gru": lambda x, rate: GRU(x.sin())[0].mean(0),
+    "softplus": lambda x, rate: F.softplus(x.sin(), beta=rate).mean(0),
+    "triu_indices": lambda x, rate: x.sin()[torch.triu_indices(len(x), len(x))[0]].mean(0),
+    "unfold": lambda x, rate: x.sin().unfold(0, len(x) - 1, 1).mean(-1),
+}
+
+
+def sequences(count):
+    return [lambda n=n: (torch.randn(n, 3), n / 7) for n in range(4, 4 + count)]
+
+
+@pytest.mark.parametrize("name", TAKE_CONSTANTS)
+def test_an_op_that_recompiles_for_each_value_becomes_a_break(name):
+    report = compare(TAKE_CONSTANTS[name], *sequences(14), calls=1, backend="cpp")
+    assert_compiled(report)
+    (row,) = report.table("breaks")
+    assert row["kind"] == "constant" and name in row["reason"]
+    assert compilations(report) <= 7
+
+
+@pytest.mark.parametrize("options", [{"fullgraph": True}, {"dynamic": False}, {"recompile_limit": 16}])
+def test_each_value_keeps_its_graph_where_that_is_asked_for(options):
+    report = compare(TAKE_CONSTANTS["softplus"], *sequences(7), calls=1, **options)
+    assert_compiled(report)
+    assert not reasons(report) and compilations(report) == 7
+
+
+def test_weights_of_many_sizes_are_no_reason_for_a_break():
+    makers = [lambda n=n: (torch.nn.Linear(n, 2), torch.randn(3, n)) for n in range(4, 14)]
+    report = compare(lambda layer, x: layer(x).sin(), *makers, calls=1, dynamic=True)
+    assert_compiled(report)
+    assert not reasons(report)
