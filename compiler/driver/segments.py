@@ -155,10 +155,7 @@ class Segments:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
         settings.finite_bet = self.finite_bet
-        # Graphs for single values may take half of the limit. The rest is kept for graphs with a break.
-        has_room = self.options.fullgraph or len(place.entries) < self.options.recompile_limit // 2
-        settings.previews_draws = has_room
-        settings.breaks_at_constants = not has_room and self.options.dynamic is not False
+        settings.share_limit(len(place.entries), self.options.recompile_limit)
         settings.bounds_sizes = self.options.backend in ("auto", "cpp")
         settings.module_paths = self._module_paths
         settings.call_site = call_site()

@@ -94,13 +94,17 @@ def diag_embed(op: Op, x: Array, offset: int = 0, dim1: int = -2, dim2: int = -1
 
 @lowers("unfold_backward")
 def unfold_backward(op: Op, grad: Array, shape: Any, dim: int, size: int, step: int) -> Array:
-    return summed_back(op, grad, unfold_placement(len(op.shape), dim, step))
+    rank, windows = len(op.shape), grad.shape
+    if rank:  # ATen broadcasts the gradient over the other dimensions
+        windows = (*replaced(op.shape, dim % rank, grad.shape[dim % rank]), grad.shape[-1])
+    return summed_back(op, grad, unfold_placement(rank, dim, step), windows)
 
 
-def summed_back(op: Op, grad: Array, place: Placement) -> Array:
+def summed_back(op: Op, grad: Array, place: Placement, picks: Sequence[Size] | None = None) -> Array:
     """The gradient of picking elements by `place`, where one may be picked many times."""
     zeros = op.zeros(op.shape, op.wide)
-    return op.scatter(zeros, grad.shape, lambda at: (place(at), grad[at].to(op.wide), ops.TRUE), "sum")
+    shape = grad.shape if picks is None else tuple(picks)
+    return op.scatter(zeros, shape, lambda at: (place(at), broadcast(grad, at, op.wide), ops.TRUE), "sum")
 
 
 def _replace_region(op: Op, base: Array, source: Array, place: Placement, membership: Membership) -> Array:

@@ -28,6 +28,7 @@ from compiler.tracer import (
     known_values,
     leaves,
     selection_ops,
+    spectra,
     tensor_standins,
     value_ops,
 )
@@ -228,6 +229,8 @@ class Tensors:
             return tracer.recorder.query(getattr(torch.Tensor, name) if type(target) is str else target, args, kwargs)
         if tracer.numbers.any_changing and (found := changing_ops.rewrite(tracer, target, args, kwargs)) is not Decline:
             return found
+        if name == "istft":
+            return spectra.record_istft(tracer, args, kwargs)
         if kwargs.get("requires_grad") is True:
             return leaves.new_leaf(tracer, self.record(target, args, kwargs | {"requires_grad": False}, name))
         return self.record(target, args, kwargs, name)

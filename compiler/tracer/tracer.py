@@ -104,6 +104,11 @@ class Settings:
     call_site: Location | None = None  # the caller's line, for code that is all torch's, such as a bare Sequential
     observe_op: Callable[[str, Sequence[Any], Any], None] | None = None  # is told each op's name, arguments and result
 
+    def share_limit(self, spent: int, limit: int) -> None:
+        """Graphs for single values may take half of the recompile limit. The rest is kept for graphs with a break."""
+        self.previews_draws = self.fullgraph or spent < limit // 2
+        self.breaks_at_constants = not self.previews_draws and self.dynamic is not False
+
 
 class Tracer(Machine):
     def __init__(self, settings: Settings, stop: tuple[int, Break] | None = None) -> None:

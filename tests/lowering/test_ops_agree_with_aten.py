@@ -56,6 +56,7 @@ FLOAT_CASES = {
     "views": lambda x: (x.permute(3, 0, 2, 1).reshape(4, -1, 3), x[:, -3:, 1::2, -2], x.diagonal(1, 3, 1), x.mT),
     "rearranging": lambda x: (x.flip(1, 3), x.roll((1, -8), (1, 2)), x.roll(7), x.repeat(2, 1, 1, 2, 1)),
     "shuffles": lambda x: (F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), F.channel_shuffle(x, 2), x.unfold(3, 3, 2)),
+    "windows summed back": lambda x: torch.ops.aten.unfold_backward(x[:1, 0].detach(), (2, 14), 1, 6, 2) * x.sum(),
     "few and many pieces": lambda x: (torch.cat([x, x[:, :0], -x], 1), torch.stack([*x[0], *x[1]], -1), x.split(4, 3)),
     "regions": lambda x: (
         x.slice_scatter(x[..., :2], 3, 1, 5, 3),
