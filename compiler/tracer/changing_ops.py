@@ -143,6 +143,7 @@ _REWRITES: dict[Any, Any] = {
 _WATCHED: dict[Any, tuple[str, int | None]] = {
     **dict.fromkeys((functional.pad, torch.scatter, "scatter", "scatter_"), ("value", 3)),
     **dict.fromkeys(changing_sizes.POOLS, ("kernel_size", 1)),
+    **dict.fromkeys((torch.diagonal, "diagonal"), ("offset", 1)),
     functional.cross_entropy: ("label_smoothing", None),
     functional.scaled_dot_product_attention: ("scale", None),
 }

@@ -100,6 +100,13 @@ def test_a_window_or_a_length_may_follow_the_input(name):
     assert compilations(compiler.report(fast)) == 2
 
 
+def test_the_axes_of_a_diagonal_may_be_arguments():
+    makers = [lambda offset=offset: (torch.randn(6, 2, 7), offset, 2, 0) for offset in range(2, 5)]
+    report = compare(lambda x, *how: x.diagonal(*how) * 2, *makers, dynamic=True)
+    assert_compiled(report)
+    assert compilations(report) == 1
+
+
 def test_dropout_of_channels_follows_a_changing_rate():
     fast = compiler.compile(lambda x, rate: F.dropout2d(x, rate), backend="eager", fullgraph=True)
     for rate in (0.1, 0.3, 0.5, 0.8):
