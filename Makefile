@@ -79,7 +79,8 @@ opinfo: $(READY)  ## PyTorch's table of operators against eager, values and grad
 
 .PHONY: fuzz
 fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator and the C++
-	CASES=2000 $(BIN)/python -m pytest -n 2 tests/schedule/test_random_graphs.py tests/schedule/test_forms_for_large_tensors.py
+	CASES=2000 $(BIN)/python -m pytest -n 2 tests/schedule/test_random_graphs.py tests/schedule/test_forms_for_large_tensors.py \
+		tests/schedule/test_reshaped_conditions.py
 
 .PHONY: gpu-check
 gpu-check: $(READY)  ## With no GPU: build every workload's kernels, and those of the Triton tests, for four chips

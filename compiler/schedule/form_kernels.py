@@ -1,10 +1,22 @@
 """Turns groups into kernels: gives the stored arrays buffers and layouts, orders the loops, and forms the sweeps."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from compiler.loops import expr as ops
 from compiler.loops.expr import Expr
-from compiler.loops.index import Atom, Axis, Indirect, Size, Symbol, axes_of, dense_strides, flatten, substitute
+from compiler.loops.index import (
+    Atom,
+    Axis,
+    Indirect,
+    Size,
+    Symbol,
+    atoms_of,
+    axes_of,
+    dense_strides,
+    flatten,
+    substitute,
+)
 from compiler.loops.program import Array, Check, Input, LibraryCall, Operand
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.draft import Draft
@@ -74,7 +86,8 @@ def _form_kernel(group: Group, memory: Memory) -> Kernel:
     for array, member in group.members.items():
         if array in memory.stored and memory.strides(array) is None:
             memory.lay_out(array, _dimension_order(member, ranked))
-    indices = list(dict.fromkeys([*(touch.offset for touch in _touches(group, memory)), *_other_indices(group)]))
+    addressed = {array: _address(group, member, memory) for array, member in group.members.items()}
+    indices = list(dict.fromkeys(index for each in addressed.values() for index in each.indices))
     in_order = stages[0].kind in ("scan", "scatter")
     outer, renaming = join_loops([axis for axis in ranked if axis in group.outer], indices, "i")
     inner, more = join_loops(
@@ -82,7 +95,7 @@ def _form_kernel(group: Group, memory: Memory) -> Kernel:
     )
     origins = list(dict.fromkeys(origin for stage in stages for origin in stage.origins))
     kernel = Kernel(outer, inner, [], [], origins, stages[0].array.device, stages[0].kind == "scatter")
-    _fill(kernel, group, renaming | more, memory)
+    _fill(kernel, group, addressed, renaming | more, memory)
     return kernel
 
 
@@ -98,18 +111,44 @@ def _touches(group: Group, memory: Memory) -> Iterator[Touch]:
                 yield Touch(_direct(flatten(coords, strides), member), weight * source.dtype.itemsize)
 
 
-def _other_indices(group: Group) -> Iterator[Size]:
-    for member in group.members.values():
-        yield from (_direct(expr.detail, member) for expr in member.stage.exprs if expr.op in ("index", "holds"))
+class _Addressed(NamedTuple):
+    """A stage in its group's loops, with offsets for coordinates. Joined loops are right only for whole offsets."""
+
+    body: Expr
+    mask: Expr
+    offset: Size
+
+    @property
+    def indices(self) -> list[Size]:
+        """Exactly those that joining will rewrite. In another form, an index may run on where this one does not."""
+        indirect = [atom.value for atom in atoms_of(self.offset) if isinstance(atom, Indirect)]
+        found = [self.offset]
+        for expr in ops.walk([self.body, self.mask, *indirect]):
+            if expr.op != "read" or isinstance(expr.detail.source, Buffer):
+                found += expr.indices
+        return [substitute(index, _fixed_if_indirect) for index in found]
+
+
+def _fixed_if_indirect(atom: Atom) -> Size:
+    return Symbol("indirect", 0) if isinstance(atom, Indirect) else atom
+
+
+def _address(group: Group, member: Member, memory: Memory) -> _Addressed:
+    def by_offset(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
+        if source in group.members:
+            return ops.read(source, coords, mask)
+        buffer = memory.buffer(source)
+        return ops.read(buffer, (flatten(coords, buffer.strides),), mask)
+
+    stage, rewriter = member.stage, Rewriter(member.axes, by_offset)
+    body, mask = rewriter.value(stage.body), rewriter.value(stage.mask)
+    if stage.array not in memory.stored:
+        return _Addressed(body, mask, 0)
+    return _Addressed(body, mask, flatten(rewriter.coords(stage.coords), memory.buffer(stage.array).strides))
 
 
 def _direct(index: Size, member: Member) -> Size:
-    def replace(atom: Atom) -> Size:
-        if isinstance(atom, Indirect):
-            return Symbol("indirect", 0)
-        return member.axes[atom] if isinstance(atom, Axis) else atom
-
-    return substitute(index, replace)
+    return substitute(index, lambda atom: member.axes[atom] if isinstance(atom, Axis) else _fixed_if_indirect(atom))
 
 
 def _dimension_order(member: Member, ranked: list[Axis]) -> list[int]:
@@ -119,19 +158,14 @@ def _dimension_order(member: Member, ranked: list[Axis]) -> list[int]:
     return sorted(range(len(member.stage.coords)), key=innermost_rank)
 
 
-def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memory) -> None:
+def _fill(
+    kernel: Kernel, group: Group, addressed: dict[Array, _Addressed], renaming: dict[Axis, Size], memory: Memory
+) -> None:
     """Place each stage in the first sweep after those of the reductions that it needs."""
     values: dict[Array, Expr] = {}
     ready: dict[Array, int] = {}
     totals: dict[tuple[str, Expr], Accumulator] = {}
     into_inputs: list[Store] = []
-
-    # Joined loops are right for whole offsets, not for each coordinate, so the offsets are formed first.
-    def by_offset(source: Array, coords: tuple[Size, ...], mask: Expr) -> Expr:
-        if source in values:
-            return ops.read(source, coords, mask)
-        buffer = memory.buffer(source)
-        return ops.read(buffer, (flatten(coords, buffer.strides),), mask)
 
     def on_read(source: Array | Buffer, coords: tuple[Size, ...], mask: Expr) -> Expr:
         return values[source] if isinstance(source, Array) else ops.read(source, coords, mask)
@@ -142,8 +176,8 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
 
     for array, member in group.members.items():
         stage = member.stage
-        addressed, rewriter = Rewriter(member.axes, by_offset), Rewriter(renaming, on_read)
-        value = rewriter.value(addressed.value(stage.body))
+        rewriter = Rewriter(renaming, on_read)
+        value = rewriter.value(addressed[array].body)
         ready[array] = max((ready[source] for source in stage.sources if source in ready), default=0)
         if stage.kind in ("reduce", "scan"):
             assert stage.combine is not None
@@ -160,8 +194,7 @@ def _fill(kernel: Kernel, group: Group, renaming: dict[Axis, Size], memory: Memo
         if array not in memory.stored:
             continue
         buffer = memory.buffer(array)
-        offset = rewriter.index(flatten(addressed.coords(stage.coords), buffer.strides))
-        mask = rewriter.value(addressed.value(stage.mask))
+        offset, mask = rewriter.index(addressed[array].offset), rewriter.value(addressed[array].mask)
         store = Store(buffer, offset, value, mask, stage.combine if kernel.scatters else None)
         if stage.kind == "reduce" or all(axes_of(member.axes[axis]).isdisjoint(group.inner) for axis in member.axes):
             kernel.stores.append(store)
