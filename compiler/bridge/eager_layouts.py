@@ -27,6 +27,17 @@ def _batch_normalised(result: Tensor, args: Sequence[Any]) -> Tensor:
     return result.contiguous() if result.is_cpu and args[0].is_contiguous() else _in_the_inputs_format(result, args)
 
 
+def _rolled(result: Tensor, args: Sequence[Any]) -> Tensor:
+    """On the CPU it is a `cat` of two pieces for each dimension."""
+    rolled, shifts, dims = args[0], args[1], args[2] if len(args) > 2 else ()
+    if not (result.is_cpu and dims and result.numel()) or suggest_memory_format(rolled) is torch.contiguous_format:
+        return result
+    for shift, dim in zip(shifts, dims):
+        start = -shift % rolled.size(dim)
+        rolled = torch.cat([rolled.narrow(dim, start, rolled.size(dim) - start), rolled.narrow(dim, 0, start)], dim)
+    return rolled
+
+
 def _contiguous(result: Tensor, args: Sequence[Any]) -> Tensor:
     return result.contiguous() if result.is_cpu else result
 
@@ -45,6 +56,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("native_group_norm", "channel_shuffle"), _in_the_inputs_format),
     **{f"{kind}_pad{rank}d": _in_the_inputs_format for kind in ("reflection", "replication") for rank in (2, 3)},
     **dict.fromkeys(("nll_loss2d_forward", "normal.Tensor_float", "normal.Tensor_Tensor"), _contiguous),
+    "roll": _rolled,
 }
 LAYOUT_RULES = {f"aten::{name}": rule for name, rule in _RULES.items()}
 
