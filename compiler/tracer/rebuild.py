@@ -123,6 +123,8 @@ class Rebuilder:
         name = f"o{len(self.outputs)}"
         self._names[id(fake)] = fake, name
         self.outputs.append(fake)
+        if self._tracer.tensors.has_own_version(fake):  # a back end takes `.data` for `detach()`
+            self.statements.append(f"{name} = {name}.data")
         if variables := self._tracer.tensors.attributes.get(id(fake)):
             self.statements.append(f"{name}.__dict__.update({self.expression(variables)})")
         return name

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from compiler.bridge import tracing_fakes, tracing_names
+from compiler.bridge.engine import view_base
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
@@ -74,6 +75,7 @@ _AS_BUILTINS = {
 class Tensors:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        self._taken_as_data: dict[int, FakeTensor] = {}
         self.attributes: dict[int, dict[str, Any]] = {}  # of the tensors that the graph makes
 
     def kind_of(self, fake: FakeTensor) -> type:
@@ -98,7 +100,10 @@ class Tensors:
         if name in _DEVICE_TESTS:
             return fake.device.type == _DEVICE_TESTS[name]
         if name in _VIEWS:
-            return tracer.recorder.record(getattr, (fake, name), {}, name)
+            view = tracer.recorder.record(getattr, (fake, name), {}, name)
+            if name == "data":
+                self._taken_as_data[id(view)] = view
+            return view
         if name in ("grad", "grad_fn", "is_leaf"):
             return self._autograd_attribute(fake, name)
         if name == "nbytes":
@@ -216,6 +221,10 @@ class Tensors:
             return outside.load(source, value)
         outside.guard(Check.TRUE if value else Check.FALSE, source)
         return value
+
+    def has_own_version(self, fake: FakeTensor) -> bool:
+        """Whether it came from `.data`, so that autograd does not see a write to it as one to its source."""
+        return id(view_base(fake)) in self._taken_as_data and not fake.requires_grad
 
     def as_number(self, value: Any) -> Any:
         return natively(self.value_of(value, "a function of math").item) if type(value) is FakeTensor else value

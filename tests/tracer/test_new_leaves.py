@@ -107,3 +107,20 @@ def test_assigning_data_that_backward_has_kept_is_a_break():
         return torch.autograd.grad(z.sum(), x)
 
     assert "Tensor.data" in reasons(compare(function, lambda: (torch.ones(3, requires_grad=True),)))[0]
+
+
+@pytest.mark.parametrize("take", [lambda x, y: x.data, lambda x, y: y.data, lambda x, y: y.data[1:].mul_(2)])
+def test_a_write_to_data_after_a_break_is_hidden_from_autograd(take):
+    def function(x):
+        y = x.sin().exp()
+        data = take(x, y)
+        compiler.graph_break()
+        data.copy_(data.clone())
+        return y
+
+    fast, gradients = compiler.compile(function), []
+    for candidate in (fast, function):
+        x = torch.arange(3.0, requires_grad=True)
+        gradients.append(torch.autograd.grad(candidate(x * 2).sum(), x))
+    torch.testing.assert_close(*gradients)
+    assert compiler.report(fast).table("kernels")
