@@ -55,6 +55,7 @@ def each_in_workers(work, items, seconds, on_death):
 
     def go_on():
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+        torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool again, and may abort
         for item in items[position.value :]:
             signal.setitimer(signal.ITIMER_PROF, seconds)  # with no handler, the signal ends the process
             work(item)

@@ -12,6 +12,7 @@ from tests.agreement import assert_agrees
 from tests.sweeps.modules import recipes
 
 ROUNDING_SHRINKS_BY = 1e-6  # from float32 to float64, whose steps are 2e-9 times as large; a mistake does not shrink
+ROUNDING_EXCEEDS_BY = 100  # eager's own error at most: float32 has other loops, so a mistake may be in it alone
 _DEEPEST = 12
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
 
@@ -149,9 +150,9 @@ def judge(name, recipe, training, backend):
                 exact()
                 verdict = "wrong"
                 wide_error = largest_error(observe(name, recipe, training, True, backend=backend)[0], exact())
-                verdict = (
-                    "rounding" if wide_error < ROUNDING_SHRINKS_BY * largest_error(got, want) < math.inf else verdict
-                )
+                error = largest_error(got, want)
+                if wide_error / ROUNDING_SHRINKS_BY < error < ROUNDING_EXCEEDS_BY * largest_error(want, exact()):
+                    verdict = "rounding"
     return {
         "verdict": verdict,
         "detail": found,
