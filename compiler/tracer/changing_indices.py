@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import torch
 
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.tracer import sequences
+from compiler.tracer.breaks import Break
 from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
@@ -40,6 +42,31 @@ def rewrite(tracer: Tracer, function: Any, args: Sequence[Any]) -> Any:
     if function is operator.getitem and not (before or after):
         return picked
     return tracer.call(function, picked, (*before, *after) or Ellipsis, *value)
+
+
+def guard_bounds(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """The fake `select` and `one_hot` of torch 2.11 take a changing number that the real ones refuse."""
+    bounds = _BOUNDS[name]
+    try:
+        inspect.signature(bounds).bind(*args, **kwargs)
+    except TypeError:
+        return
+    numbers = [arg for arg in (*args[1:], *kwargs.values()) if tracer.numbers.is_integer(arg)]
+    is_plain = bool(args) and type(args[0]) is FakeTensor and len(numbers) == len(args) + len(kwargs) - 1
+    if is_plain and not tracer.truth(tracer.call(bounds, *args, **kwargs)):
+        raise Break("op-error", f"an argument of {name} is out of range")
+
+
+def _selects_a_row(input: Any, dim: Any, index: Any) -> bool:
+    return -input.ndim <= dim < input.ndim and -input.size(dim) <= index < input.size(dim)
+
+
+def _has_classes(input: Any, num_classes: Any) -> bool:
+    return num_classes != 0
+
+
+_BOUNDS: dict[str, Any] = {"select": _selects_a_row, "one_hot": _has_classes}
+BOUNDED = frozenset(_BOUNDS)
 
 
 def _is_changing_list(tracer: Tracer, item: Any) -> bool:

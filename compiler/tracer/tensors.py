@@ -249,6 +249,8 @@ class Tensors:
         tracer = self._tracer
         if tracer.selections.any_made and (first := selection_ops.first_deferred(args, kwargs)):
             return selection_ops.record(tracer, target, args, kwargs, name, first)
+        if tracer.numbers.any_changing and name in changing_indices.BOUNDED:
+            changing_indices.guard_bounds(tracer, name, args, kwargs)
         may_have_changing_index = tracer.numbers.any_changing and name in ("getitem", "setitem")
         if may_have_changing_index and (found := changing_indices.rewrite(tracer, target, args)) is not Decline:
             return found

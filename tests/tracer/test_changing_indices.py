@@ -72,6 +72,12 @@ def test_position_out_of_range_raises_as_in_eager_and_writes_nothing():
     assert report.table("kernels")
 
 
+@pytest.mark.parametrize("take", [lambda x, i: x.select(-1, index=i) * 2, lambda x, i: x.narrow(1, i, 2) * 2])
+def test_select_and_narrow_out_of_range_raise_as_in_eager(take):
+    makers = [lambda i=i: (torch.randn(3, 6), i) for i in (1, 2, 3, 5, 6, -7)]
+    assert compare(take, *makers, calls=1, backend="auto").table("kernels")
+
+
 def test_result_is_a_view_of_the_argument():
     fast, x = compiler.compile(lambda x, i: (x[:, i], x + 1), fullgraph=True), torch.zeros(2, 6)
     for i in range(6):
