@@ -9,6 +9,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from compiler.bridge.dispatcher import assumptions_of
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
 __all__ = ["FakeTensor"]
@@ -133,7 +134,7 @@ class Fakes:
 
     def conditions(self, start: int) -> list[Any]:
         """What has been assumed about the symbols, from the `start`th assumption on, as sympy expressions."""
-        return [] if self.shape_env is None else [guard.expr for guard in self.shape_env.guards[start:]]
+        return [guard.expr for guard in assumptions_of(self.mode)[start:]]
 
 
 def meta_storage(size_in_bytes: int) -> torch.UntypedStorage:

@@ -15,29 +15,29 @@ from torch.nn import functional
 
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.tracer import changing_sizes
+from compiler.tracer.changing_sizes import WIDE_FLOATS
 from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
-_WIDE_FLOATS = (torch.float32, torch.float64)
 _WIDEST = torch.finfo(torch.float32).max / 2  # eager refuses a range that the dtype cannot hold
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    if not (0 < p < 1 and input.dtype in _WIDE_FLOATS) or inplace:
+    if not (0 < p < 1 and input.dtype in WIDE_FLOATS) or inplace:
         return NotImplemented
     return input * ((torch.rand_like(input) >= p).to(input.dtype) / (1 - p)) if training else input
 
 
 def _dropout_channels(rank: int, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    if not (training and input.ndim == rank and input.dtype in _WIDE_FLOATS and 0 < p < 1) or inplace:
+    if not (training and input.ndim == rank and input.dtype in WIDE_FLOATS and 0 < p < 1) or inplace:
         return NotImplemented
     return input * functional.dropout(input.new_ones(*input.shape[:2], *[1] * (rank - 2)), p)
 
 
 def _holds_plain_floats(tensor: Any) -> bool:
-    return tensor.dtype in _WIDE_FLOATS and not tensor.requires_grad
+    return tensor.dtype in WIDE_FLOATS and not tensor.requires_grad
 
 
 def _fill_bernoulli(input: Any, p: Any = 0.5) -> Any:
@@ -77,34 +77,34 @@ def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: Any = False) ->
 
 def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False) -> Any:
     """Unlike `clamp`, it has no gradient at the bounds."""
-    if not (input.dtype in _WIDE_FLOATS and -_WIDEST <= min_val <= max_val <= _WIDEST):
+    if not (input.dtype in WIDE_FLOATS and -_WIDEST <= min_val <= max_val <= _WIDEST):
         return NotImplemented
     below, above = input <= min_val, input >= max_val
     return (input if inplace else input.clone()).masked_fill_(below, min_val).masked_fill_(above, max_val)
 
 
 def _threshold(input: Any, threshold: Any, value: Any, inplace: Any = False) -> Any:
-    if not (input.dtype in _WIDE_FLOATS and abs(threshold) <= _WIDEST and abs(value) <= _WIDEST) or inplace:
+    if not (input.dtype in WIDE_FLOATS and abs(threshold) <= _WIDEST and abs(value) <= _WIDEST) or inplace:
         return NotImplemented
     return input.clone().masked_fill_(input <= threshold, value)
 
 
 def _pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
-    if mode != "constant" or input.dtype not in _WIDE_FLOATS or not pad:
+    if mode != "constant" or input.dtype not in WIDE_FLOATS or not pad:
         return NotImplemented
     inside = input.new_ones(input.shape[-(len(pad) // 2) :], dtype=torch.bool)
     return functional.pad(input, pad).masked_fill_(~functional.pad(inside, pad), value)
 
 
 def _scatter(method: str, input: Any, dim: Any, index: Any, value: Any) -> Any:
-    if input.dtype not in _WIDE_FLOATS or not isinstance(index, torch.Tensor):
+    if input.dtype not in WIDE_FLOATS or not isinstance(index, torch.Tensor):
         return NotImplemented
     return getattr(input, method)(dim, index, input.new_full(index.shape, value))
 
 
 def _cross_entropy(input: Any, *args: Any, label_smoothing: Any, **options: Any) -> Any:
     """The loss is linear in the smoothing."""
-    if not (input.dtype in _WIDE_FLOATS and 0 < label_smoothing < 1):
+    if not (input.dtype in WIDE_FLOATS and 0 < label_smoothing < 1):
         return NotImplemented
     sharp = functional.cross_entropy(input, *args, **options)
     options["label_smoothing"] = 1.0
@@ -113,7 +113,7 @@ def _cross_entropy(input: Any, *args: Any, label_smoothing: Any, **options: Any)
 
 
 def _attention(query: Any, key: Any, value: Any, *args: Any, scale: Any, **options: Any) -> Any:
-    if query.dtype not in _WIDE_FLOATS or torch.is_autocast_enabled(query.device.type):
+    if query.dtype not in WIDE_FLOATS or torch.is_autocast_enabled(query.device.type):
         return NotImplemented
     options["scale"] = 1.0
     return functional.scaled_dot_product_attention(query * scale, key, value, *args, **options)
@@ -139,7 +139,7 @@ _REWRITES: dict[Any, Any] = {
     functional.cross_entropy: _cross_entropy,
     functional.scaled_dot_product_attention: _attention,
 }
-# These take their other numbers as inputs already. One argument counts: by name, or at a position.
+# For these, only a change of one argument calls for the rewrite. It is given by name, or at a position.
 _WATCHED: dict[Any, tuple[str, int | None]] = {
     **dict.fromkeys((functional.pad, torch.scatter, "scatter", "scatter_"), ("value", 3)),
     **dict.fromkeys(changing_sizes.POOLS, ("kernel_size", 1)),

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+WIDE_FLOATS = (torch.float32, torch.float64)
+
 
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None) -> Any:
     dtype = dtype or torch.get_default_dtype()
@@ -53,7 +55,7 @@ def _logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any 
 
 def _window(level: float, window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None) -> Any:
     dtype = dtype or torch.get_default_dtype()
-    if dtype not in (torch.float32, torch.float64) or window_length < 2:
+    if dtype not in WIDE_FLOATS or window_length < 2:
         return NotImplemented
     step = 2 * math.pi / (window_length if periodic else window_length - 1)
     return level - (1 - level) * (torch.arange(window_length, dtype=dtype, device=device) * step).cos()
@@ -61,7 +63,7 @@ def _window(level: float, window_length: Any, periodic: Any = True, *, dtype: An
 
 def _frequencies(is_half: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
     dtype = dtype or torch.get_default_dtype()
-    if dtype not in (torch.float32, torch.float64) or n < 2 or d == 0:
+    if dtype not in WIDE_FLOATS or n < 2 or d == 0:
         return NotImplemented
     cycles = torch.arange(n // 2 + 1 if is_half else n, device=device)
     return (cycles if is_half else torch.where(cycles < (n + 1) // 2, cycles, cycles - n)).to(dtype) * (1 / (n * d))
@@ -71,7 +73,7 @@ def _affine_grid(theta: Any, size: Any, align_corners: Any) -> Any:
     if len(size) not in (4, 5):
         return NotImplemented
     batch, _, *sides = size
-    is_plain = theta.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(theta.device.type)
+    is_plain = theta.dtype in WIDE_FLOATS and not torch.is_autocast_enabled(theta.device.type)
     if not (is_plain and theta.shape == (batch, len(sides), len(sides) + 1) and all(side > 1 for side in sides)):
         return NotImplemented
     axes = [torch.linspace(-1, 1, side, dtype=theta.dtype, device=theta.device) for side in sides]

@@ -85,10 +85,6 @@ def mutate(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
 _BLIND = ("append", "appendleft", "extend", "extendleft", "add", "update", "discard", "clear")
 
 
-def _is_unread_list(known: Known | None) -> bool:
-    return known is not None and type(known.real) is list and known.contents is None and not known.written
-
-
 def _appended(known: Known | None) -> list | None:
     """The items that were added to a list from outside, if nothing else was done to it."""
     if known is None or type(known.real) is not list or known.contents is not None:
@@ -127,7 +123,8 @@ def getitem(tracer: Tracer, sequence: Any, index: Any) -> Any:
     outside = tracer.outside
     known = _from_outside(tracer, sequence) or outside.known.get(id(sequence))
     varies = type(index) is Variable and type(index.value) is int
-    if known and (appended := _appended(known)) is not None:
+    appended = _appended(known)
+    if known and appended is not None:
         if appended and type(index) is int and -len(sequence) - len(appended) <= index < len(sequence):
             if -len(appended) <= index < 0:
                 return appended[index]
@@ -137,7 +134,7 @@ def getitem(tracer: Tracer, sequence: Any, index: Any) -> Any:
             return _last_items(tracer, known, appended, -index.start)
     if known and (varies or type(index) is int):
         position = index.value if varies else index
-        is_direct = _is_unread_list(known) or (varies and type(sequence) is tuple)
+        is_direct = appended == [] or (varies and type(sequence) is tuple)
         if is_direct and -len(sequence) <= position < len(sequence):
             known.touched.add(EVERYTHING)
             return outside.load(outside.sources.item(known.source, outside.source_of(index)), known.real[position])
