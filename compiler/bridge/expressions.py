@@ -1,4 +1,4 @@
-"""Symbolic sizes and numbers as hashable keys and as Python code. Nothing here adds a guard."""
+"""Symbolic sizes and numbers as hashable keys and as Python code. Only `assume`, `may_be` and `must_be` add guards."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -28,14 +28,64 @@ def symbol_names(number: Any) -> set[str]:
     return {form.name for form in forms if getattr(form, "is_Symbol", False)}
 
 
-def depends_on_data(number: Any) -> bool:
-    """Whether only running the graph can tell the value."""
-    return isinstance(number, SYMBOLIC) and number.node.hint is None and bool(number.node.expr.free_symbols)
+def integers_of(shape_env: Any) -> Mapping[Any, torch.SymInt]:
+    """Those that the graph reads out of tensors, by their symbols. A ShapeEnv of Dynamo's has none."""
+    return getattr(shape_env, "integers", {})
+
+
+def is_from_data(number: Any) -> bool:
+    """Whether it follows from an integer that the graph reads out of a tensor."""
+    if not isinstance(number, SYMBOLIC) or not (integers := integers_of(number.node.shape_env)):
+        return False
+    return not integers.keys().isdisjoint(number.node.expr.free_symbols)
+
+
+def is_unknown(number: Any) -> bool:
+    """Whether it depends on data in a way that the graph does not follow."""
+    if not isinstance(number, SYMBOLIC) or integers_of(number.node.shape_env):
+        return False
+    return number.node.hint is None and bool(number.node.expr.free_symbols)
+
+
+def is_certain(condition: Any) -> bool:
+    """Whether it holds on every call that the graph serves."""
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    return bool(condition.node.shape_env._maybe_evaluate_static(condition.node.expr))
+
+
+def may_be(condition: Any) -> bool:
+    """The truth of a condition on sizes, or True if the data decides."""
+    return not is_certain(torch.sym_not(condition)) if is_from_data(condition) else bool(condition)
+
+
+def must_be(condition: Any) -> bool:
+    """The truth of a condition on sizes, or False if the data decides."""
+    return is_certain(condition) if is_from_data(condition) else bool(condition)
+
+
+def when_filled(stride: Any) -> Any:
+    """A stride as it is if the tensor has elements: torch writes `Max(1, size)` for a size that may be 0."""
+    if not is_from_data(stride):
+        return stride
+    from compiler.bridge.symbolic_terms import without_floor_of_one
+
+    return stride.node.shape_env.create_symintnode(without_floor_of_one(stride.node.expr), hint=None)
+
+
+def assume(condition: Any) -> None:
+    """Raise if it is false. If the data decides, the graph checks it."""
+    torch._check(condition)
 
 
 def example_value(number: Any) -> Any:
-    """The value on the call that is being compiled."""
-    return number.node.hint if isinstance(number, SYMBOLIC) else number
+    """The value on the call that is being compiled, or a likely one where the data decides."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    node = number.node
+    if node.hint is None and integers_of(node.shape_env):
+        return node.pytype(node.shape_env.example_of(node.expr))
+    return node.hint
 
 
 def evaluator(number: Symbolic) -> Callable[[Mapping[str, Any]], Any]:
@@ -47,4 +97,5 @@ def evaluator(number: Symbolic) -> Callable[[Mapping[str, Any]], Any]:
 
 def guard_count(fake_mode: Any) -> int:
     """How many conditions on sizes have been assumed so far."""
-    return len(fake_mode.shape_env.guards) if fake_mode.shape_env else 0
+    shape_env = fake_mode.shape_env
+    return len(shape_env.guards) + shape_env.num_deferred_runtime_asserts if shape_env else 0

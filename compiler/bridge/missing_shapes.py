@@ -12,7 +12,9 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 
+from compiler.bridge.data_views import DATA_VIEWS
 from compiler.bridge.eager_layouts import LAYOUT_RULES, in_eager_layout
+from compiler.bridge.expressions import integers_of
 
 
 def _like_input(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -106,6 +108,10 @@ class CompleteFakeMode(FakeTensorMode):
         if self.shape_env is not None and func.name() in _UPSAMPLING_GRADIENTS:
             with self:
                 return _upsampling_gradient(*args)
+        if func.name() in DATA_VIEWS and integers_of(self.shape_env) and isinstance(args[0], FakeTensor):
+            with self:
+                if (view := DATA_VIEWS[func.name()](*args, **(kwargs or {}))) is not NotImplemented:
+                    return view
         try:
             return super().dispatch(func, types, args, kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):

@@ -6,6 +6,8 @@ from typing import Any
 import sympy
 from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 
+from compiler.bridge.expressions import integers_of
+
 OPERATORS = {"//": FloorDiv, "%": PythonMod, "min": Min, "max": Max}
 
 
@@ -17,8 +19,14 @@ def term(number: Any) -> Any:
 def example_value(term: Any, sibling: Any) -> Any:
     """The value of `term` in the traced call. `sibling` is any symbolic number of the same graph."""
     shape_env = sibling.node.shape_env
+    if integers_of(shape_env):
+        return shape_env.example_of(term)
     values = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return term.xreplace(values)
+
+
+def is_from_data(term: Any, sibling: Any) -> bool:
+    return not integers_of(sibling.node.shape_env).keys().isdisjoint(term.free_symbols)
 
 
 def bounds(term: Any, sibling: Any) -> tuple[float, float]:

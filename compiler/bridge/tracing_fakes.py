@@ -9,6 +9,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from compiler.bridge.data_shapes import DataShapes, Undecided
 from compiler.bridge.dispatcher import assumptions_of
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
@@ -17,6 +18,7 @@ __all__ = ["FakeTensor"]
 # The op needs the values in a tensor, which a fake does not have.
 NEEDS_DATA = (fake_tensor.DataDependentOutputException,)
 SIZE_NEEDS_DATA = (fake_tensor.DynamicOutputShapeException,)
+UNDECIDED = Undecided  # a question about sizes that only the data can answer
 
 _META = torch.device("meta")
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]
@@ -117,17 +119,21 @@ class Fakes:
         with torch.enable_grad():
             _NotALeaf.apply(fake, self._anchor)
 
-    def symbol(self, value: int | float, name: str, is_size: bool) -> Any:
-        """A new SymInt or SymFloat. A size is at least 2; any other number can be anything."""
-        from torch._dynamo.source import ConstantSource
-        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
+    def shapes(self) -> Any:
+        """The ShapeEnv, made now if there is none."""
         if self.shape_env is None:
-            self.mode.shape_env = ShapeEnv(
+            self.mode.shape_env = DataShapes(
                 allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
             )
             self.mode.static_shapes = False
-        env, source = self.shape_env, ConstantSource(name)
+        return self.shape_env
+
+    def symbol(self, value: int | float, name: str, is_size: bool) -> Any:
+        """A new SymInt or SymFloat. A size is at least 2; any other number can be anything."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        env, source = self.shapes(), ConstantSource(name)
         create = env.create_symbol if is_size else env.create_unspecified_symbol
         symbol = create(value, source, DimDynamic.DYNAMIC)
         return (env.create_symfloatnode if type(value) is float else env.create_symintnode)(symbol, hint=value)
@@ -173,10 +179,6 @@ def expression_of(number: Any) -> Any:
 def symbol_of(number: Any) -> Any:
     """The symbol that a SymInt or SymFloat was made with."""
     return number.node._expr
-
-
-def hint_of(number: Any) -> Any:
-    return number.node.hint
 
 
 def as_python(expression: Any, name_of: Callable[[Any], str]) -> str:

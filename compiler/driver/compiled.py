@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compiler.bridge.data_ops import MISFIT
 from compiler.bytecode.concrete import Concrete, outcome_of
 from compiler.bytecode.frames import Frame
 from compiler.bytecode.machine import Raised
@@ -201,6 +202,9 @@ class _Walk:
             if finite_bets.LOST in str(error):
                 stop = GiveUp("not-finite")
                 self._segments.finite_bet.holds = self._segments.options.fullgraph  # which rules out a break
+            elif MISFIT in str(error):
+                stop = GiveUp("misfit")
+                self._segments.size_bet.holds = self._segments.options.fullgraph
             else:
                 stop = GiveUp("graph-raised", type(error).__name__)
             stop.location = place.location

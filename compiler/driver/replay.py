@@ -55,6 +55,7 @@ def _count(compiled: Compiled, options: Options, marked: Mapping[str, Sequence[i
         with torch.set_grad_enabled(signature.grad_enabled), COMPILING.held:
             if all(check(*call) is Miss for check in checks):
                 settings = Settings(profile, options.dynamic, marked=marked, finite_bet=compiled.segments.finite_bet)
+                settings.size_bet = compiled.segments.size_bet
                 settings.share_limit(len(checks), options.recompile_limit)
                 with capture(call, settings) as traced:
                     checks.append(guard_function(traced.guards, FROM_CALL))

@@ -31,6 +31,7 @@ from compiler.records.options import Options
 from compiler.records.tables import Row
 from compiler.tracer.breaks import Break, GiveUp, Stop
 from compiler.tracer.capture import FROM_BREAK, FROM_CALL, Call, Capture, capture, roots_of
+from compiler.tracer.data_sizes import SizeBet
 from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.profile import Profile
 from compiler.tracer.tracer import Settings, is_library
@@ -97,7 +98,7 @@ class Segments:
         self.journal = journal
         self.places: list[Place] = []
         self.listeners: list[Callable[[Entry], None]] = []  # each sees a new entry before it first runs
-        self.finite_bet = FiniteBet()
+        self.finite_bet, self.size_bet = FiniteBet(), SizeBet()
         self._after_break: dict[tuple, Place] = {}
         self._module_paths: dict[int, str] = {}
         self._warned: set[str] = set()
@@ -124,7 +125,7 @@ class Segments:
                 place.entries.clear()
                 place.profile, place.closed = Profile(), None
             self._warned.clear()
-            self.finite_bet = FiniteBet()
+            self.finite_bet, self.size_bet = FiniteBet(), SizeBet()
 
     def extend(self, place: Place, start: Call | list[Frame], tried: int) -> bool:
         """Give a place an entry for `start`, or close it. False if another thread has changed it meanwhile."""
@@ -155,6 +156,7 @@ class Segments:
         journal, is_call = self.journal, isinstance(start, Call)
         settings = Settings(place.profile, self.options.dynamic, not is_call, self.options.fullgraph)
         settings.finite_bet = self.finite_bet
+        settings.size_bet = None if callable(self.options.backend) else self.size_bet  # it may not know our ops
         settings.share_limit(len(place.entries), self.options.recompile_limit)
         settings.bounds_sizes = self.options.backend in ("auto", "cpp")
         settings.module_paths = self._module_paths

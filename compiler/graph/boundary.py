@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from compiler.bridge.engine import version_of, view_base
+from compiler.bridge.expressions import must_be
 from compiler.graph.extract import ancestors
 from compiler.graph.geometry import is_dense
 from compiler.graph.gradients import edge_key, nearest
@@ -92,7 +93,8 @@ class Planner:
         self.results: list[Result] = []
         self.writes: list[tuple[fx.Node, fx.Node]] = []  # a placeholder, and what the back end stores in it
         seed = trace.recorder.seed
-        symbols = Symbols([node.meta["val"] for node in trace.placeholders])
+        found = {name: node.meta["val"] for name, node in trace.recorder.integers.items()}
+        symbols = Symbols([node.meta["val"] for node in trace.placeholders], found)
         self.boundary = Boundary(symbols, trace.spans, sharings, None if seed is None else seed.meta["val"].device)
         with trace.resumed():
             if trace.recorder.has_stale_view_history():
@@ -260,4 +262,4 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether nobody could tell it from a tensor that owns its storage."""
     is_leaf_view = tensor.requires_grad and tensor.grad_fn is None and view_base(tensor) is not tensor
     flagged = tensor.is_conj() or tensor.is_neg()
-    return not is_leaf_view and not flagged and bool(tensor.storage_offset() == 0) and is_dense(tensor)
+    return not is_leaf_view and not flagged and must_be(tensor.storage_offset() == 0) and is_dense(tensor)

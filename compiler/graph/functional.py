@@ -42,8 +42,10 @@ class Functional:
         return Joint(self.trace, self.planner, self.kept, self.has_lowering)
 
     def forward(self, joint: Joint | None = None) -> fx.GraphModule:
-        """Returns the results, and then what `joint` saves."""
+        """Returns the results, then what `joint` saves, and last the integers that it reads out of tensors."""
+        self.trace.settle_checks()
         outputs = joint.forward_outputs if joint else [result.node for result in self.planner.results]
+        outputs = [*outputs, *self.trace.recorder.integers.values()]
         module = extract(self.trace.builder, self.trace.placeholders, outputs, self.kept, self.planner.writes)
         module.meta["any_layout"] = joint.spare_positions if joint else set()
         return module

@@ -1,6 +1,7 @@
 """Questions about which elements of a storage a tensor covers.
 
-A comparison of symbolic sizes adds a guard, so every answer holds on all the calls that the graph serves.
+A comparison of symbolic sizes adds a guard, so every answer holds on all the calls that the graph serves. A size
+that depends on data is taken to be large: what holds then is true enough of a tensor with one row or none.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from compiler.bridge.expressions import example_value, expression_key
+from compiler.bridge.expressions import example_value, expression_key, may_be, must_be, when_filled
 
 # Listing this many addresses takes a few milliseconds.
 MOST_ELEMENTS_TO_LIST = 1 << 17
@@ -24,7 +25,7 @@ class Footprint(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Footprint":
         width = tensor.element_size()
-        dimensions = [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride()) if size != 1]
+        dimensions = [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride()) if may_be(size != 1)]
         return cls(tensor.storage_offset() * width, [*dimensions, (width, 1)])
 
 
@@ -53,25 +54,26 @@ def outermost_first(tensor: torch.Tensor) -> list[int]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill a stretch of memory, each once, in some order of the dimensions."""
-    if tensor.numel() == 0:
+    if must_be(tensor.numel() == 0):
         return True
     expected = 1
     for dim in reversed(outermost_first(tensor)):
-        if tensor.size(dim) != 1 and tensor.stride(dim) != expected:
+        if may_be(tensor.size(dim) != 1) and may_be(when_filled(tensor.stride(dim)) != expected):
             return False
         expected = expected * tensor.size(dim)
     return True
 
 
 def may_overlap_itself(tensor: torch.Tensor) -> bool:
-    if tensor.numel() == 0:
+    if must_be(tensor.numel() == 0):
         return False
     reach = 0
     for dim in reversed(outermost_first(tensor)):
-        if tensor.size(dim) != 1:
-            if tensor.stride(dim) <= reach:
+        if may_be(tensor.size(dim) != 1):
+            stride = when_filled(tensor.stride(dim))
+            if stride <= reach:
                 return True
-            reach = reach + tensor.stride(dim) * (tensor.size(dim) - 1)
+            reach = reach + stride * (tensor.size(dim) - 1)
     return False
 
 
@@ -82,7 +84,7 @@ def span(tensor: torch.Tensor) -> Any:
 
 def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """For two tensors in one storage. False is certain; True is certain too unless they are large or symbolic."""
-    if first.numel() == 0 or second.numel() == 0:
+    if must_be(first.numel() == 0) or must_be(second.numel() == 0):
         return False
     one, other = Footprint.of(first), Footprint.of(second)
     gap = other.offset - one.offset

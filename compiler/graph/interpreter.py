@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.data_ops import read_integer
 from compiler.bridge.dispatcher import storage_key
 from compiler.graph.operators import aten, has_effect, map_leaves
 from compiler.graph.symbols import Symbols, template
@@ -97,6 +98,8 @@ class Interpreter:
         for node, arguments, finished in self._steps:
             args, kwargs = map_leaves(look_up, arguments(symbols))
             values[node] = implementation(node.target)(*args, **kwargs)
+            if node.target is read_integer:
+                symbols[args[1]] = values[node]
             if observe is not None:
                 observe(node, values[node])
             for source in finished:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compiler.bridge.dispatcher import FakeTensor, FakeTensorMode, OpOverload, fake_from_twin, meta_twin
-from compiler.bridge.expressions import SYMBOLIC, depends_on_data, expression_key
+from compiler.bridge.expressions import SYMBOLIC, expression_key, is_unknown
 from compiler.graph.geometry import geometry_key
 from compiler.graph.operators import map_leaves
 from compiler.graph.unsupported import Unsupported
@@ -27,7 +27,7 @@ class Metadata:
     def describe(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Unsupported(f"the graph makes or takes a tensor that is not dense ({tensor.layout})")
-        if any(map(depends_on_data, tensor.shape)):
+        if any(map(is_unknown, tensor.shape)):
             raise Unsupported("the size of a tensor depends on data")
         device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
         key = (device, geometry_key(tensor))
@@ -49,7 +49,7 @@ class Metadata:
         return self._answers[key]
 
     def _describe_leaf(self, value: Any) -> Any:
-        if depends_on_data(value):
+        if is_unknown(value):
             raise Unsupported("a number that depends on data is read out of a tensor")
         return self.describe(value) if isinstance(value, torch.Tensor) else value
 

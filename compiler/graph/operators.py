@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.data_ops import read_integer
 from compiler.bridge.dispatcher import OpOverload, name_of, schema_of
 
 aten = torch.ops.aten
@@ -63,7 +64,7 @@ def has_effect(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
     returns_nothing = isinstance(node.target, OpOverload) and not schema_of(node.target).returns
-    return returns_nothing or draws_random(node.target, node.args, node.kwargs)
+    return returns_nothing or node.target is read_integer or draws_random(node.target, node.args, node.kwargs)
 
 
 def can_fail_on_data(node: fx.Node, has_lowering: HasLowering) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from compiler.bridge import dispatcher
+from compiler.bridge.data_ops import read_integer
 from compiler.bridge.dispatcher import DispatchMode, FakeTensor, OpOverload, name_of, schema_of
 from compiler.graph import canonical, foreach
 from compiler.graph.builder import Builder
@@ -65,6 +66,7 @@ class Recorder(DispatchMode):
         self.masked_writes = MaskedWrites(self.read)
         self._rules = canonical.RULES | {aten.index_put.default: self.masked_writes.write}
         self.seed: fx.Node | None = None
+        self.integers: dict[str, fx.Node] = {}  # those read out of tensors, by the names of their symbols
         self.reshaped: list[tuple[torch.Tensor, OpOverload, Args]] = []  # in-place view ops on external tensors
         self.on_read: Callable[[Memory], None] = lambda memory: None
         self.on_write: Callable[[Memory], None] = lambda memory: None
@@ -233,6 +235,12 @@ class Recorder(DispatchMode):
                 real = map_leaves(lambda node: constant_value(node, self.builder.constants), nodes)
                 return op(*real, **kwargs)
         return op(*map_leaves(self._describe, args), **kwargs)
+
+    def _read_integer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """Its check is filled in last, since tracing may add conditions."""
+        number = self.metadata.fake_mode.shape_env.named(args[1])  # type: ignore[union-attr]
+        self.integers[args[1]] = self.builder.add_distinct(op, (self.read(args[0]), args[1]), {}, number)
+        return number
 
     def _literal(self, op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         """`torch.tensor(...)`: the data is real, and each call gets a copy of its own."""
@@ -436,6 +444,8 @@ def _handler(op: OpOverload) -> Callable[[Recorder, OpOverload, Args, Kwargs], A
         return Recorder._ignored
     if op is aten.lift_fresh.default:
         return Recorder._literal
+    if op is read_integer:
+        return Recorder._read_integer
     if op is aten.index.Tensor:
         return Recorder._index
     if op in _BATCH_NORMS:

@@ -12,9 +12,12 @@ Values = Mapping[str, Any]
 
 
 class Symbols:
-    """Each symbol is a number among the inputs, or a size, stride or offset of a tensor among them."""
+    """Each symbol is a number among the inputs, or a size, stride or offset of a tensor among them.
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    Or else it is one of `found`, which the graph reads out of tensors and returns last.
+    """
+
+    def __init__(self, inputs: Sequence[Any], found: Mapping[str, Any] | None = None) -> None:
         self.numbers: dict[str, Any] = {}
         self._readers: list[tuple[str, int, Callable[[Any], Any]]] = []
         for position, value in enumerate(inputs):
@@ -22,9 +25,14 @@ class Symbols:
                 for name in sorted(symbol_names(number) - self.numbers.keys()):
                     self.numbers[name] = number
                     self._readers.append((name, position, reader))
+        self.found = list(found or ())
+        self.numbers |= found or {}
 
     def read(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return {name: reader(inputs[position]) for name, position, reader in self._readers}
+
+    def read_found(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.found, outputs[len(outputs) - len(self.found) :]))
 
 
 def _numbers_of(value: Any) -> list[tuple[Any, Callable[[Any], Any]]]:

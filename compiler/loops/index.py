@@ -98,12 +98,15 @@ class Atom(Index):
 
 
 class Symbol(Atom):
-    """An integer that is known only when the graph runs. `hint` is its value in the call that was traced."""
+    """An integer that is known only when the graph runs. `hint` is its value in the call that was traced.
 
-    __slots__ = ("hint", "name")
+    One that is `from_data` has only a likely value as its hint, and as a size it may be 0 or 1.
+    """
 
-    def __init__(self, name: str, hint: int, low: float = 0, high: float = math.inf) -> None:
-        self.name, self.hint = name, hint
+    __slots__ = ("from_data", "hint", "name")
+
+    def __init__(self, name: str, hint: int, low: float = 0, high: float = math.inf, from_data: bool = False) -> None:
+        self.name, self.hint, self.from_data = name, hint, from_data
         super().__init__(NO_AXES, low, high)
 
     def __repr__(self) -> str:
@@ -252,6 +255,15 @@ def hint(size: Size) -> int:
     value = substitute(size, lambda atom: atom.hint if isinstance(atom, Symbol) else atom)
     assert isinstance(value, int), f"{size} is not a size"
     return value
+
+
+def depends_on_data(size: Size) -> bool:
+    return any(isinstance(atom, Symbol) and atom.from_data for atom in atoms_of(size))
+
+
+def may_be_zero(size: Size) -> bool:
+    """Whether the data can make it so. Any other size that is 0 is written as 0."""
+    return depends_on_data(size) and bounds(size)[0] <= 0
 
 
 def stride_along(index: Size, axis: Axis) -> Size | None:

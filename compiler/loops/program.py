@@ -161,6 +161,7 @@ class LibraryCall:
     aliases: bool = False  # a result may share memory with an operand
     results: list[Array] = field(default_factory=list)
     absorbed: tuple[Origin, ...] = ()  # the later nodes that it also computes, each from the one before
+    gives: str | None = None  # it returns an integer, which is the value of the symbol with this name
 
     @property
     def operands(self) -> list[Operand]:

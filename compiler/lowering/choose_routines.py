@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.expressions import is_certain, is_from_data
 from compiler.graph.geometry import same_numbers
 from compiler.graph.operators import is_view, named_arguments
 from compiler.lowering.bottlenecks import join_bottlenecks
@@ -43,7 +44,8 @@ def choose_routines(graph: fx.Graph, stored: Collection[str] = ()) -> RoutinePla
     # Backwards, so that of two products that are added, the later takes the sum and neither has to wait.
     for node in reversed(graph.nodes):
         choose = _CHOICES.get(qualified_name(node.target) or "")
-        if choose is not None and all(is_plain_float32(each) and not _is_empty(each) for each in _tensors(node)):
+        is_usable = all(is_plain_float32(each) and not _is_empty(each) for each in _tensors(node)) if choose else False
+        if choose and is_usable and not _may_sum_nothing(node, choose):
             choose(plan, node, named_arguments(node.target, node.args, dict(node.kwargs)))
     _drop_lone_thin_product(plan)
     join_bottlenecks(plan)
@@ -212,6 +214,14 @@ def _tensors(node: fx.Node) -> Sequence[fx.Node]:
 
 def _is_empty(node: fx.Node) -> bool:
     return any(_equals(size, 0) for size in node.meta["val"].shape)
+
+
+def _may_sum_nothing(node: fx.Node, choose: Callable[..., None]) -> bool:
+    """Whether the data can empty an operand and not the result. A routine with an empty result is not launched."""
+    sizes = [size for each in _tensors(node) for size in each.meta["val"].shape]
+    if choose is _matmul:
+        sizes = [node.args[-1].meta["val"].size(-2)]  # type: ignore[union-attr]
+    return any(is_from_data(size) and not is_certain(size > 0) for size in sizes)
 
 
 def _equals(number: Any, constant: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.data_ops import read_integer
 from compiler.graph.operators import map_leaves
 from compiler.loops.index import Size, dense_strides, hint
 from compiler.loops.program import (
@@ -24,7 +25,8 @@ from compiler.loops.program import (
     leaves,
 )
 from compiler.lowering.acceptance import eager_refusal
-from compiler.lowering.library import plan_call, routine_operand
+from compiler.lowering.emptiness import decline_if_empty_matters
+from compiler.lowering.library import READ_REASON, plan_call, routine_operand
 from compiler.lowering.op import Op, broadcast
 from compiler.lowering.registry import LOWERINGS, Declined, qualified_name
 from compiler.lowering.routine_plan import ChannelSum, Request, RoutinePlan, Use
@@ -105,6 +107,8 @@ class _GraphLowering:
         if _is_write(node):
             return self._write(node)
         name, origin = qualified_name(node.target), _named_origin(node)
+        if node.target is read_integer:
+            return self._read_integer(node, origin)
         expected = map_leaves(self._geometry, node.meta.get("val"))
         reason = self._obstacle(node, expected)
         if reason is None and name in LOWERINGS:
@@ -115,6 +119,12 @@ class _GraphLowering:
                 del self.program.steps[steps_before:]
                 reason = str(declined)
         return self._library_call(node, origin, expected, reason)
+
+    def _read_integer(self, node: fx.Node, origin: Origin) -> Size:
+        args = map_leaves(self._operand, node.args)
+        self.program.steps.append(LibraryCall(read_integer, args, {}, READ_REASON, origin, gives=args[1]))
+        self.sizes.offer_found(node.meta["val"])
+        return self.sizes.number(node.meta["val"])
 
     def _obstacle(self, node: fx.Node, expected: Any) -> str | None:
         """Why no kernel can take this node's tensors, whatever the op."""
@@ -134,6 +144,7 @@ class _GraphLowering:
         args = map_leaves(self._argument, node.args)
         if refusal := eager_refusal(node.target, args, kwargs):
             raise Declined(refusal)
+        decline_if_empty_matters(node.target, lowering, [*results, *leaves((args, tuple(kwargs.values())))])
         made = lowering(op, *args, **kwargs)
         if isinstance(expected, Geometry):
             return _conform(op, made, expected, node.name)

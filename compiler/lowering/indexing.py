@@ -8,7 +8,7 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size, hint, product, unflatten
+from compiler.loops.index import Size, exact_quotient, hint, may_be_zero, product, unflatten
 from compiler.loops.program import Array
 from compiler.lowering.dtypes import position_dtype, scalar
 from compiler.lowering.op import Op, broadcast, replaced, wrap_dim
@@ -22,6 +22,8 @@ def checked_positions(op: Op, index: Array, size: Size, negative_wraps: bool = F
     """The elements of `index`, broadcast from the right, as coordinates in a dimension of `size`."""
     if index.dtype not in (torch.int32, torch.int64):
         raise Declined(f"its indices are {str(index.dtype).removeprefix('torch.')}, not int32 or int64")
+    if may_be_zero(size) and exact_quotient(index.numel, size) is None:
+        raise Declined("the data may leave nothing to index")
     lowest = -size if negative_wraps else 0
 
     def in_range(at: Coords) -> Expr:

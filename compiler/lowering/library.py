@@ -20,6 +20,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 MATMUL_REASON = "matrix products run fastest in a tuned library"
 CONVOLUTION_REASON = "convolutions run fastest in a tuned library"
 ATTENTION_REASON = "attention runs fastest in a tuned library"
+READ_REASON = "a size or a number depends on the data, so the host reads it here"
 EXPECTED_REASONS = (MATMUL_REASON, CONVOLUTION_REASON, ATTENTION_REASON)
 
 
@@ -47,6 +48,8 @@ def routine_operand(operand: Operand, need: Any, order: tuple[int, ...] | None) 
 
 
 def _default_reason(name: str | None, origin: Origin) -> str:
+    if name in _SEARCHES:
+        return f"ATen's {_SEARCHES[name]} finds what the data selects"
     if name is None:
         return f"{origin.op} is Python code, which runs as it is"
     if not name.startswith("aten::"):
@@ -118,6 +121,7 @@ def _rank(value: Any) -> int | None:
     return len(value.shape) if isinstance(value, Geometry) else None
 
 
+_SEARCHES = {"compile_explorer::positions": "nonzero", "compile_explorer::distinct": "unique"}
 _PLANS: dict[str, Callable[[LibraryCall, Any], Any]] = {
     **{f"aten::{name}": _matmul for name in ("mm", "addmm", "bmm", "baddbmm")},
     "aten::convolution": _convolution,

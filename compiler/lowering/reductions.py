@@ -8,7 +8,7 @@ import torch
 
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr, eq, where
-from compiler.loops.index import minimum
+from compiler.loops.index import may_be_zero, minimum
 from compiler.loops.program import Array, Combine
 from compiler.lowering.dtypes import Number, is_nan, ordered, position_dtype, scalar, widened
 from compiler.lowering.op import Op
@@ -68,7 +68,7 @@ lowers("all", "all.dim", "all.dims", "_is_all_true")(functools.partial(_quantify
 
 def _extreme(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     rows = Rows.along(op, x, dim)
-    if rows.length == 0:
+    if rows.length == 0 or may_be_zero(rows.length):
         raise Declined("an empty tensor has no extreme")
     return rows.reduce(combine, lambda at: x[at].to(widened(x.dtype)))
 

@@ -37,7 +37,7 @@ class Sizes:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._sources: dict[sympy.Symbol, tuple[Binding, Any]] = {}
+        self._sources: dict[sympy.Symbol, tuple[Binding | None, Any]] = {}
         self._converted: dict[sympy.Basic, Any] = {}
         self._factors: dict[sympy.Basic, Symbol] = {}
         self._terms: dict[Atom, sympy.Basic] = {}
@@ -53,6 +53,10 @@ class Sizes:
         if value.layout == torch.strided:
             self._offer_each(value.stride(), position, "stride")
             self._offer(value.storage_offset(), Binding(position, "storage_offset"))
+
+    def offer_found(self, value: torch.SymInt) -> None:
+        """Note an integer that a library call gives."""
+        self._offer(value, None)
 
     def number(self, value: Any) -> Any:
         """An index for a `SymInt` or `SymBool`, a `Real` for a `SymFloat`, and anything else as it is."""
@@ -90,7 +94,7 @@ class Sizes:
             if type(value) is not int:
                 self._offer(value, Binding(position, kind, dim))
 
-    def _offer(self, value: Any, binding: Binding) -> None:
+    def _offer(self, value: Any, binding: Binding | None) -> None:
         if isinstance(value, SYMBOLIC) and (term := symbolic_terms.term(value)).is_Symbol:
             self._sources.setdefault(term, (binding, value))
 
@@ -133,7 +137,8 @@ class Sizes:
     def _symbol(self, term: sympy.Basic) -> Symbol:
         if term not in self._factors:
             example = int(symbolic_terms.example_value(term, self._example))
-            symbol = Symbol(self._name(term), example, *symbolic_terms.bounds(term, self._example))
+            from_data = symbolic_terms.is_from_data(term, self._example)
+            symbol = Symbol(self._name(term), example, *symbolic_terms.bounds(term, self._example), from_data)
             self._factors[term], self._terms[symbol] = symbol, term
             self._define(symbol, term)
         return self._factors[term]
@@ -151,7 +156,8 @@ class Sizes:
     def _define(self, symbol: Symbol | Real, term: Any) -> None:
         if term.is_Symbol:
             assert term in self._sources, f"no input of the graph gives {term} a value"
-            self._program.bindings[symbol] = self._sources[term][0]
+            if binding := self._sources[term][0]:
+                self._program.bindings[symbol] = binding
             return
         self._program.formulas[symbol] = term
         for free in sorted(term.free_symbols, key=str):

@@ -63,12 +63,14 @@ class DifferentiableGraph:
         self.groups = dict(groups)
 
     def __call__(self, *arguments: Any, epilogue: Epilogue | None = None) -> list[Any]:
-        call = _Call(self, self.symbols.read(arguments), self.eager.snapshot(arguments))
+        symbols, snapshot = self.symbols.read(arguments), self.eager.snapshot(arguments)
         outputs = self.forward(*arguments)
+        found = self.symbols.read_found(outputs)
+        call = _Call(self, symbols | found, snapshot)
         saved = [self._tensor_for(item, arguments, outputs) for item in self.saved]
         results = list(outputs[: self.result_count])
         if epilogue is not None:
-            epilogue.begin(results)
+            epilogue.begin(results, found)
         try:
             with torch.enable_grad():
                 if len(self.roots) == 1:

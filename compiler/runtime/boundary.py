@@ -43,7 +43,7 @@ def with_boundary(core: Run, boundary: Boundary, otherwise: Run, differentiable:
     """
     run = _with_extra_inputs(core, boundary)
     returns_results = all(output == Output("result", index) for index, output in enumerate(boundary.outputs))
-    if boundary.reshapes or boundary.write_backs or not returns_results:
+    if boundary.reshapes or boundary.write_backs or boundary.symbols.found or not returns_results:
         run = _with_epilogue(run, boundary, differentiable)
     elif boundary.versioned:
         run = _with_versions(run, boundary.versioned)
@@ -121,8 +121,9 @@ class Epilogue:
         self._sources: dict[str, Any] = {"input": inputs, "output": {}}
         self._unwritten = {write.position: write.result for write in boundary.write_backs if write.tracked}
 
-    def begin(self, results: Sequence[Any]) -> None:
+    def begin(self, results: Sequence[Any], found: Values) -> None:
         """The writes that autograd does not record come first: a later one would cut the links to views."""
+        self.values |= found
         self._sources["result"], inputs = results, self._sources["input"]
         for write in self._boundary.write_backs:
             if not write.tracked:
@@ -154,7 +155,8 @@ def _with_epilogue(core: Run, boundary: Boundary, differentiable: bool) -> Run:
         if differentiable:
             core(*inputs, epilogue=epilogue)
         else:
-            epilogue.begin(core(*inputs))
+            results = core(*inputs)
+            epilogue.begin(results, boundary.symbols.read_found(results))
         outputs = epilogue.outputs()
         # Last, since the outputs that are views are taken of the inputs as they came.
         for position, reshape in reshapes:

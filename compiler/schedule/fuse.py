@@ -59,6 +59,7 @@ class _Fusion:
         self._refusals: dict[tuple[Array, Stage], Refusal] = {}
         self._siblings: list[Decision] = []
         self._last_fallible: Group | None = None
+        self._last_read: Group | None = None  # of an integer, which any later stage may have among its sizes
 
     def add(self, step: StagedStep, position: int) -> None:
         group = Group.of(step, position) if isinstance(step, Stage) else Group(position, step=step)
@@ -74,11 +75,15 @@ class _Fusion:
             self._group_of.update(dict.fromkeys(step.results, group))
         if can_fail(step):
             self._last_fallible = group
+        if isinstance(step, LibraryCall) and step.gives:
+            self._last_read = group
         for source in sources:
             self._readers.setdefault(source, []).append(key)
 
     def _dependencies(self, step: StagedStep, sources: list[Array]) -> Iterator[Group]:
         yield from (self._group_of[source] for source in sources if source in self._group_of)
+        if self._last_read:
+            yield self._last_read
         if isinstance(step, Stage) and (old := step.overwrites) is not None:
             yield from (self._group_of[reader] for reader in self._readers.get(old, ()))
             if old in self._group_of:

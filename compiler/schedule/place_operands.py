@@ -221,6 +221,8 @@ def _preferred_strides(array: Array) -> tuple[Size, ...]:
 def _insert_after_sources(draft: Draft, copies: list[Array]) -> None:
     """Make each output's copy as early as it can be, so that what it is copied from can be freed."""
     after: dict[DraftStep | None, list[Array]] = {}
+    positions: dict[DraftStep | None, int] = {step: position for position, step in enumerate(draft.steps)}
+    reads = [step for step in draft.steps if isinstance(step, LibraryCall) and step.gives]
     for copy in copies:
         assert isinstance(copy.definition, Map)
         source: DraftStep | None = None
@@ -228,6 +230,8 @@ def _insert_after_sources(draft: Draft, copies: list[Array]) -> None:
             definition = load.detail.source.definition
             if not isinstance(definition, Input):
                 source = definition.call if isinstance(definition, Result) else load.detail.source
+        if reads and positions.get(source, -1) < positions[reads[-1]]:  # its sizes may not be known before
+            source = reads[-1]
         after.setdefault(source, []).append(copy)
     steps: list[DraftStep] = [*after.get(None, ())]
     for step in draft.steps:

@@ -126,6 +126,10 @@ CATALOGUE = {
         "a test for NaN or infinity found one, so eager ran the call",
         "The graph was made for finite values. Without fullgraph, later calls are compiled with a break at the test.",
     ),
+    "misfit": Reason(
+        "a size that depends on data was not as the graph assumes, so eager ran the call",
+        "It may be 0 or 1, or past the end of a slice. Without fullgraph, later calls are compiled with a break there.",
+    ),
     "unsteady": Reason(
         "something that the code reads changed while it was being compiled",
         "Another thread, or a value that differs at each read, is the usual cause. Pass the value as an argument.",
@@ -160,6 +164,7 @@ class Retraction(Exception):
     def __init__(self, step: int, stop: Break) -> None:
         self.step = step
         self.stop = stop
+        self.may_count = False  # the step made a selection, and could count its places in the graph instead
 
 
 class GiveUp(Stop):

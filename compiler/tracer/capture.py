@@ -150,10 +150,12 @@ class Capture:
         watches = tracer.late_reads.statements(rebuilder, self._writer)
         self._has_late_guards = bool(watches)
         tracer.arrays.check_unchanged()
-        tracer.copies.check([*rebuilder.outputs, *rebuilder.kept_inputs])
+        tracer.data_sizes.check_kept(rebuilder.outputs)
+        tracer.copies.check([*(fake for fake in rebuilder.outputs if tracer.is_tensor(fake)), *rebuilder.kept_inputs])
         if recorder.operations:
             storages = set(recorder.written)
             written = [item.tensor for item in self.inputs if item.tensor and item.memory in storages]
+            tracer.data_sizes.settle_checks()
             recorder.finish(rebuilder.outputs)
             tracer.inputs.guard_memory(
                 [item.tensor for item in self.inputs if item.tensor], written, recorder.uses_offsets
@@ -179,7 +181,7 @@ class Capture:
             state = "()"
             if getattr(run, "draws_random", True):
                 devices = {item.real.device for item in self.inputs if item.tensor} | {
-                    fake.device for fake in self.outputs
+                    fake.device for fake in self.outputs if isinstance(fake, torch.Tensor)
                 }
                 writer.body.append(f"state = {writer.constant(random_state)}({writer.constant(devices - {_CPU})})")
                 state = "state"
@@ -221,23 +223,21 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
             try:
                 result, stop = _trace(tracer, start)
                 tracer.draws.check_outcomes()
-            except TooManyOutcomes:
-                settings, tracer.is_stale = replace(settings, previews_draws=False), True
-            if tracer.is_stale:
-                stop_at = None
-                tracer.release()
-                continue
-            if isinstance(stop, Break):
-                if stop_at is None and (step := tracer.step_to_stop_at()) is not None:
+                if tracer.is_stale:
+                    stop_at = None
+                elif isinstance(stop, Break) and stop_at is None and (step := tracer.step_to_stop_at()) is not None:
                     stop_at = step, stop
-                    tracer.release()
-                    continue
-                tracer.frames[-1].index -= 1
-            try:
-                return Capture(tracer, parameters, result, stop)
+                else:
+                    if isinstance(stop, Break):
+                        tracer.frames[-1].index -= 1
+                    return Capture(tracer, parameters, result, stop)
+            except TooManyOutcomes:
+                settings, stop_at = replace(settings, previews_draws=False), None
             except Retraction as retraction:
-                stop_at = retraction.step, retraction.stop
-                tracer.release()
+                if retraction.may_count:
+                    settings.counted.add(retraction.stop.location)
+                stop_at = None if retraction.may_count or tracer.is_stale else (retraction.step, retraction.stop)
+            tracer.release()
 
 
 def roots_of(start: Call | list[Frame]) -> dict[str, Any]:
@@ -263,6 +263,8 @@ def _trace(tracer: Tracer, start: Call | list[Frame]) -> tuple[Any, Stop | None]
         stop.location = tracer.raised_at
     except RecursionError:
         stop = GiveUp("limit", "Python's recursion depth")
+    except tracing_fakes.UNDECIDED:
+        tracer.data_sizes.retract()
     tracer.locate(stop)
     return None, stop
 

@@ -12,6 +12,7 @@ import torch
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.tracer import sequences
 from compiler.tracer.breaks import Break
+from compiler.tracer.data_sizes import numbers_in
 from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def guard_bounds(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[st
     try:
         inspect.signature(bounds).bind(*args, **kwargs)
     except TypeError:
+        return
+    if numbers_in([*args, *kwargs.values()]):  # our own shape rules have the graph check those
         return
     numbers = [arg for arg in (*args[1:], *kwargs.values()) if tracer.numbers.is_integer(arg)]
     is_plain = bool(args) and type(args[0]) is FakeTensor and len(numbers) == len(args) + len(kwargs) - 1

@@ -39,8 +39,7 @@ class Copies:
     def add(self, original: int, copy: FakeTensor, otherwise: Break) -> None:
         """Call this once `copy` has the contents of the storage `original`."""
         tracer, recorder = self._tracer, self._tracer.recorder
-        tracer.locate(otherwise)
-        retraction = Retraction(tracer.step_to_stop_at() or tracer.steps, otherwise)
+        retraction = tracer.retraction(otherwise)
         is_visible = original not in self._own and any(item.memory == original for item in recorder.inputs)
         last = next(iter(reversed(recorder.graph.nodes)))
         self._own.add(storage_id(copy))

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from compiler.bridge import tracing_fakes, tracing_names
+from compiler.bridge.expressions import example_value, is_from_data
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.checks import Check
 from compiler.guards.sources import Source, name_of
@@ -117,7 +118,7 @@ def _ancestors(tracer: Tracer, last: fx.Node, from_buffers: bool) -> set[fx.Node
         node = pending.pop()
         value, sources = node.meta["val"], _read_by(tracer, node)
         if type(value) is torch.SymInt or type(value) is torch.SymFloat:
-            if not _may_specialise(tracer):
+            if is_from_data(value) or not _may_specialise(tracer):
                 return None
             continue
         is_foreign = type(node.target) in tracing_names.OPERATOR_TYPES  # a custom op may have effects
@@ -126,8 +127,7 @@ def _ancestors(tracer: Tracer, last: fx.Node, from_buffers: bool) -> set[fx.Node
         if node.op == "placeholder" and not _may_be_read(tracer, node, from_buffers):
             return None
         if type(value) is FakeTensor:
-            size = value.numel()
-            is_small = (size if type(size) is int else tracing_fakes.hint_of(size)) <= LARGEST_CONSTANT
+            is_small = not is_from_data(value.numel()) and example_value(value.numel()) <= LARGEST_CONSTANT
             if not is_small or value.device.type != "cpu":
                 return None
             if name_of_op(node) in _TAKES_GEOMETRY and _has_symbols(value) and not _may_specialise(tracer):

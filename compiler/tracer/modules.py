@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.bridge import tracing_names
-from compiler.bridge.tracing_fakes import FakeTensor, hint_of
+from compiler.bridge.expressions import example_value, is_from_data
+from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import NULL
 from compiler.guards.sources import Source
@@ -122,9 +123,9 @@ def _initialise(tracer: Tracer, owner: Any, module: Any, args: Any, kwargs: Any 
     given = tracer.items_of(args)
     if not is_torchs or id(module) not in tracer.outside.known or [type(arg) for arg in given] != [FakeTensor]:
         return Decline
-    if tracer.truth(kwargs):
+    if tracer.truth(kwargs) or any(map(is_from_data, given[0].shape)):
         return Decline
-    shape = [size if type(size) is int else hint_of(size) for size in given[0].shape]
+    shape = list(map(example_value, given[0].shape))
     with tracer.modes.as_in_eager():
         natively(tracing_names.INITIALISE_LAZY_MODULE, owner, module, (torch.empty(shape, device="meta"),))
     tracer.is_stale = True

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler.bridge.expressions import is_from_data
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.checks import Check
 
@@ -42,6 +43,8 @@ def within_range(
 
 def _bounded(tracer: Tracer, number: Any, dtype: torch.dtype) -> Any:
     numbers, kind = tracer.numbers, tracer.type_of(number)
+    if is_from_data(number) and (dtype.is_floating_point or dtype is torch.int64) and dtype is not torch.float16:
+        return number
     if not numbers.is_free(number) or kind not in (int, float):
         return number
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)

@@ -14,6 +14,7 @@ import numpy
 import torch
 
 from compiler.bridge import tracing_fakes
+from compiler.bridge.expressions import example_value, is_from_data
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import Check
 from compiler.guards.sources import Source
@@ -87,6 +88,7 @@ class Numbers:
             self.fixed.append(value.value)
             return value.value
         if type(value) is torch.SymInt:
+            self._insist_on_no_data(value)
             value = int(value)
             self.guard_conditions()
         return value
@@ -97,10 +99,15 @@ class Numbers:
             expression = tracing_fakes.expression_of(value)
             return int(expression) if expression.is_number else value
         if type(value) is torch.SymBool or type(value) is torch.SymFloat:
-            convert: Any = bool if type(value) is torch.SymBool else float
-            value = convert(value)
+            truth = self._tracer.data_sizes.truth if is_from_data(value) else bool
+            value = truth(value) if type(value) is torch.SymBool else float(value)
             self.guard_conditions()
         return value
+
+    def _insist_on_no_data(self, number: torch.SymInt) -> None:
+        """Python computes its numbers before the graph runs."""
+        if is_from_data(number):
+            self._tracer.data_sizes.retract([number])
 
     def size(self, items: Sequence[Any]) -> torch.Size:
         return torch.Size([self.for_size(item) for item in items])
@@ -147,7 +154,8 @@ class Numbers:
         """A SymInt, as something that Python can compute."""
         if type(value) is Variable:
             return value
-        return Variable(tracing_fakes.hint_of(value), self._expression(tracing_fakes.expression_of(value)), free=True)
+        self._insist_on_no_data(value)
+        return Variable(example_value(value), self._expression(tracing_fakes.expression_of(value)), free=True)
 
     def _expression(self, expression: Any) -> Source:
         if expression.is_Symbol:

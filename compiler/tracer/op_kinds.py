@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from compiler.bridge.tracing_fakes import FakeTensor
+
 # Their other arguments, if any, are not operands.
 CONVERSIONS = frozenset({
     "to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "detach", "clone", "zeros_like",
@@ -25,6 +27,10 @@ def is_elementwise(target: Any, name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags} if packet else set()
     return name in _UNTAGGED or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags)
+
+
+def is_mask(item: Any) -> bool:
+    return type(item) is FakeTensor and item.dtype is torch.bool and item.ndim > 0
 
 
 def name_of_op(node: torch.fx.Node) -> str:

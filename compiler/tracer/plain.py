@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from compiler.bridge import tracing_fakes
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.machine import Raised
 from compiler.guards.sources import name_of
-from compiler.tracer.breaks import Break
+from compiler.tracer.breaks import Break, Retraction
 from compiler.tracer.values import SCALARS, Identity, Opaque, Variable, base_of, is_constant
 
 if TYPE_CHECKING:
@@ -34,9 +35,11 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call native code whose exceptions are the program's own."""
     try:
         return function(*args, **kwargs)
-    except (Raised, Break, RecursionError):
+    except (Raised, Break, Retraction, RecursionError):
         raise
     except Exception as error:
+        if isinstance(error, tracing_fakes.UNDECIDED):
+            raise
         raise Raised(error.with_traceback(None)) from None
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from compiler.bridge.expressions import is_from_data
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bridge.tracing_names import FunctionBase
 from compiler.bytecode.concrete import Generator, cell_value, has_cleanup
@@ -62,7 +63,7 @@ class Rebuilder:
         self._writer = writer
         self._at_break = at_break
         self._names: dict[int, tuple[Any, str]] = {}
-        self.outputs: list[FakeTensor] = []
+        self.outputs: list[Any] = []  # fakes, and integers that depend on data
         self.kept_inputs: list[FakeTensor] = []
         self.statements: list[str] = []
 
@@ -78,6 +79,8 @@ class Rebuilder:
             return writer.read(known.source)
         if is_constant(value):
             return writer.constant(value)
+        if is_from_data(value):
+            return self._output(value)
         if self._tracer.numbers.is_symbolic(value):
             return writer.read(self._tracer.numbers.variable(value).source)
         if kind is FakeTensor:
@@ -119,10 +122,12 @@ class Rebuilder:
         self.statements.append(f"{name} = {expression}")
         return name
 
-    def _output(self, fake: FakeTensor) -> str:
+    def _output(self, fake: Any) -> str:
         name = f"o{len(self.outputs)}"
         self._names[id(fake)] = fake, name
         self.outputs.append(fake)
+        if type(fake) is not FakeTensor:
+            return name
         if self._tracer.tensors.has_own_version(fake):  # a back end takes `.data` for `detach()`
             self.statements.append(f"{name} = {name}.data")
         if variables := self._tracer.tensors.attributes.get(id(fake)):

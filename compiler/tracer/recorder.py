@@ -14,11 +14,13 @@ import numpy
 import torch
 from torch import fx
 
-from compiler.bridge import tracing_fakes, tracing_modes
+from compiler.bridge import data_ops, tracing_fakes, tracing_modes
+from compiler.bridge.expressions import is_from_data
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.sources import Source, name_of
 from compiler.tracer import number_ranges, sequences
 from compiler.tracer.breaks import Break, GiveUp
+from compiler.tracer.data_sizes import numbers_in
 from compiler.tracer.inputs import TensorInput
 from compiler.tracer.numbers import fixed_by
 from compiler.tracer.outside import make_tuple
@@ -133,6 +135,7 @@ class Recorder:
                 *self._for_fakes(tuple(args), call), **{k: self._for_fakes(v, call) for k, v in kwargs.items()}
             )
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            self._retract_if_from_data(args)
             raise _failure(name_of(function), error) from None
         numbers = self._tracer.numbers
         numbers.guard_conditions()
@@ -163,8 +166,12 @@ class Recorder:
             except RecursionError:
                 raise
             except Exception as error:
+                failure, given = _failure(name, error), [*fake_args, *fake_kwargs.values()]
+                if failure.kind != "op-error" and numbers_in(given):
+                    raise failure from None
                 if not call.symbolic or call.fixed:
-                    raise _failure(name, error) from None
+                    self._retract_if_from_data(given)
+                    raise failure from None
                 call = _Call(takes_floats=False, fixed=True)  # some ops take only plain ints
         numbers.guard_conditions()
         if site is not None:
@@ -207,6 +214,22 @@ class Recorder:
         if self.operations > MOST_NODES:
             raise GiveUp("limit", f"{MOST_NODES:,} ops in one graph")
         return result
+
+    def _retract_if_from_data(self, arguments: Sequence[Any]) -> None:
+        """For an op that has failed on fakes. With real sizes it may not."""
+        if numbers := numbers_in(arguments):
+            self._tracer.data_sizes.retract(numbers)
+
+    def read_integer(self, scalar: FakeTensor, number: torch.SymInt) -> fx.Node:
+        symbol = tracing_fakes.symbol_of(number)
+        arguments = (self.node_of(scalar), symbol.name, "", [])
+        self._numbers[symbol] = self.add("call_function", data_ops.read_integer, arguments, {}, number, "read_integer")
+        self.operations += 1
+        self._tracer.touch()
+        return self._numbers[symbol]
+
+    def node_of_symbol(self, symbol: Any) -> fx.Node:
+        return self._expression_node(symbol)
 
     def note_later_assumptions(self) -> None:
         """Tell the profile which ops had a size fixed while the graph was compiled."""
@@ -290,7 +313,7 @@ class Recorder:
             call.floats[id(stand_in)] = value
             return stand_in
         if kind is Variable or kind is torch.SymInt:
-            value = numbers.fix(value) if call.fixed else numbers.for_size(value)
+            value = numbers.fix(value) if call.fixed and not is_from_data(value) else numbers.for_size(value)
             call.symbolic |= type(value) is torch.SymInt
             return value
         if issubclass(kind, tuple | list):
@@ -373,11 +396,12 @@ class Recorder:
         self._numbers[expression] = node
         return node
 
-    def finish(self, outputs: Sequence[FakeTensor]) -> None:
+    def finish(self, outputs: Sequence[FakeTensor | torch.SymInt]) -> None:
         """Close the graph, and drop the inputs that no op uses."""
         self.sync_modes(self.entry_modes)
+        results = self._for_graph(tuple(outputs), _Call(takes_floats=False))
         self.graph.erase_node(self._first_operation)
-        self.graph.output(tuple(self.node_of(output) for output in outputs))
+        self.graph.output(results)
         for node in reversed(self.graph.nodes):
             is_pick = node.target is operator.getitem and isinstance(node.args[0].meta["val"], tuple | list)  # type: ignore[union-attr]
             if is_pick and not node.users:

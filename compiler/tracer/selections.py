@@ -1,8 +1,8 @@
 """`x[mask]` with no break, where the program never needs to know how many places the mask selects.
 
 The graph keeps a row for every place, selected or not, and the mask beside them. That serves until the rows are
-reduced, or written back under the same mask. Any other use is a break, and a selection that is alive at a break
-or at the return takes the trace back to the line that made it, which then breaks instead.
+reduced, or written back under the same mask. Any other use, and a selection that is alive at a break or at the
+return, takes the trace back to the line that made it, which then counts the places (`data_sizes.py`) or breaks.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from compiler.bridge.tracing_fakes import FakeTensor, hint_of, storage_id
+from compiler.bridge.expressions import example_value
+from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode.machine import Raised
-from compiler.tracer.breaks import Break, Retraction
-from compiler.tracer.op_kinds import name_of_op
+from compiler.tracer.breaks import Break
+from compiler.tracer.op_kinds import is_mask
+from compiler.tracer.sameness import key_of
 from compiler.tracer.values import Decline, Deferred, Opaque
 
 if TYPE_CHECKING:
@@ -29,13 +31,6 @@ if TYPE_CHECKING:
 # of 512 in twenty selected, a sum of `exp` took half the time that it does with a break.
 MOST_ELEMENTS, WIDEST_ROW = 1 << 20, 16
 
-# Two calls of one of these on equal arguments give equal results.
-_REPEATABLE = frozenset({
-    "lt", "le", "gt", "ge", "eq", "ne", "invert", "and_", "or_", "xor", "logical_not", "logical_and", "logical_or",
-    "bool", "isnan", "isinf", "isfinite", "abs", "neg", "add", "sub", "mul", "view", "reshape", "flatten",
-    "squeeze", "unsqueeze", "expand", "expand_as", "getitem", "any", "all",
-})  # fmt: skip
-_DEEPEST_MASK = 5
 
 
 class Mask(NamedTuple):
@@ -116,17 +111,20 @@ class Selections:
         tracer = self._tracer
         if name not in ("getitem", "masked_select", "where", "nonzero") or not self.are_allowed():
             return Decline
-        tracer.locate(refusal)
-        retraction = Retraction(tracer.step_to_stop_at() or tracer.steps, refusal)
+        retraction = tracer.retraction(refusal)
+        if tracer.data_sizes.are_allowed():
+            if tracer.location() in tracer.settings.counted:
+                return Decline
+            retraction.may_count = True
         if name in ("where", "nonzero"):
             gives_tuple = kwargs == ({"as_tuple": True} if name == "nonzero" else {})
-            if not (gives_tuple and len(args) == 1 and _is_mask(args[0])):
+            if not (gives_tuple and len(args) == 1 and is_mask(args[0])):
                 return Decline
             self.any_made, mask = True, self._mask(args[0])
             return tuple(Opaque(Tensor, Positions(retraction, mask, axis)) for axis in range(args[0].ndim))
         if len(args) != 2 or kwargs or type(args[0]) is not FakeTensor:
             return Decline
-        if name == "masked_select" and not (_is_mask(args[1]) and args[1].ndim == args[0].ndim):
+        if name == "masked_select" and not (is_mask(args[1]) and args[1].ndim == args[0].ndim):
             return Decline
         index = self._split(*args)
         if index is None or not self._is_cheap(index):
@@ -137,7 +135,7 @@ class Selections:
 
     def narrow(self, outer: Selection, inner: Selection) -> Any:
         """`kept[kept > 0]`: a selection from a selection of single elements."""
-        if not (outer.rows.ndim == inner.rows.ndim == 1 and _is_mask(inner.rows)):
+        if not (outer.rows.ndim == inner.rows.ndim == 1 and is_mask(inner.rows)):
             return Decline
         flags = self._tracer.call(spread, outer.mask.flags, -1)
         mask = self._mask(self._tracer.call(operator.and_, flags, inner.rows))
@@ -175,8 +173,8 @@ class Selections:
 
     def _split(self, source: FakeTensor, key: Any) -> _Index | None:
         tracer, items = self._tracer, list(key) if type(key) is tuple else [key]
-        masks = [at for at, item in enumerate(items) if _is_mask(item)]
-        if len(masks) != 1 or not all(is_basic(tracer, item) for item in items if not _is_mask(item)):
+        masks = [at for at, item in enumerate(items) if is_mask(item)]
+        if len(masks) != 1 or not all(is_basic(tracer, item) for item in items if not is_mask(item)):
             return None
         before, flags, after = items[: masks[0]], items[masks[0]], items[masks[0] + 1 :]
         try:
@@ -193,36 +191,12 @@ class Selections:
         return _Index(places, first, flags, self._mask(flags))
 
     def _is_cheap(self, index: _Index) -> bool:
-        sizes = [size if type(size) is int else hint_of(size) for size in index.places.shape]
+        sizes = list(map(example_value, index.places.shape))
         row = sizes[: index.first] + sizes[index.first + index.flags.ndim :]
         return self._tracer.settings.fullgraph or math.prod(sizes) <= MOST_ELEMENTS or math.prod(row) <= WIDEST_ROW
 
     def _mask(self, flags: FakeTensor) -> Mask:
-        recorder = self._tracer.recorder
-        copy = self._tracer.call(Tensor.clone, flags)
-        return Mask(copy, self._key(recorder.node_of(flags), recorder.node_of(copy), _DEEPEST_MASK))
-
-    def _key(self, value: Any, reader: fx.Node, depth: int) -> Any:
-        """What `reader` found in `value`: how that was computed, and which writes had reached it."""
-        if isinstance(value, tuple | list):
-            return isinstance(value, list), *[self._key(item, reader, depth) for item in value]
-        if type(value) is slice:
-            return slice, self._key((value.start, value.stop, value.step), reader, depth)
-        if not isinstance(value, fx.Node):
-            return repr(value)
-        if type(fake := value.meta["val"]) is not FakeTensor:
-            return value
-        writes = [node for node in self._tracer.recorder.writers.get(storage_id(fake), ()) if node < reader]
-        name = name_of_op(value)
-        if name == "clone" and not writes:
-            return self._key(value.args[0], value, depth)
-        if name not in _REPEATABLE or not depth:
-            return value, *writes
-        return value.target, self._key((value.args, tuple(value.kwargs.items())), value, depth - 1), *writes
-
-
-def _is_mask(item: Any) -> bool:
-    return type(item) is FakeTensor and item.dtype is torch.bool and item.ndim > 0
+        return Mask(self._tracer.call(Tensor.clone, flags), key_of(self._tracer.recorder, flags))
 
 
 def is_basic(tracer: Tracer, item: Any) -> bool:

@@ -24,6 +24,7 @@ from compiler.tracer import (
     changing_indices,
     changing_ops,
     checks,
+    data_sized_ops,
     draws,
     finite_bets,
     known_values,
@@ -34,6 +35,7 @@ from compiler.tracer import (
     value_ops,
 )
 from compiler.tracer.breaks import Break
+from compiler.tracer.data_sizes import numbers_in
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
 from compiler.tracer.selections import selection_in
@@ -200,7 +202,10 @@ class Tensors:
         if (checked := checks.operand_of_check(self._tracer, reader.__name__, fake)) is not None:
             return checked
         if (truth := finite_bets.assumed_truth(self._tracer, fake, is_number=True)) is None:
-            raise Break("value", f"{reader.__name__}()")
+            refusal = Break("value", f"{reader.__name__}()")
+            if reader in (torch.Tensor.item, int, operator.index) and self._tracer.data_sizes.can_read(fake):
+                return self._tracer.data_sizes.integer(fake, refusal)
+            raise refusal
         return natively(reader, torch.tensor(truth, dtype=fake.dtype, device="cpu"))
 
     def truth(self, fake: FakeTensor) -> bool:
@@ -254,6 +259,10 @@ class Tensors:
         may_have_changing_index = tracer.numbers.any_changing and name in ("getitem", "setitem")
         if may_have_changing_index and (found := changing_indices.rewrite(tracer, target, args)) is not Decline:
             return found
+        if name == "setitem" and tracer.data_sizes.any_read and numbers_in(args[2]):  # a row for each chosen place
+            written = data_sized_ops.record(tracer, name, args, kwargs, Break("size", "indexing with a mask"))
+            if written is not Decline:
+                return written
         try:
             return tracer.recorder.record(target, args, kwargs, name)
         except Break as refusal:
@@ -262,6 +271,10 @@ class Tensors:
             result = value_ops.record(tracer, target, args, kwargs, name, refusal)
             if result is Decline and refusal.kind == "size":
                 result = tracer.selections.start(name, args, kwargs, refusal)
+            if result is Decline:
+                result = data_sized_ops.record(tracer, name, args, kwargs, refusal)
+            if result is Decline:
+                result = value_ops.record_with_integers(tracer, target, args, kwargs, name, refusal)
             if result is Decline:
                 raise
             return result

@@ -36,8 +36,9 @@ from compiler.tracer import (
     transforms,
 )
 from compiler.tracer.arrays import Arrays
-from compiler.tracer.breaks import Break, GiveUp, Stop
+from compiler.tracer.breaks import Break, GiveUp, Retraction, Stop
 from compiler.tracer.copies import Copies
+from compiler.tracer.data_sizes import DataSizes, SizeBet
 from compiler.tracer.draws import Draws
 from compiler.tracer.finite_bets import FiniteBet
 from compiler.tracer.inputs import Inputs
@@ -99,6 +100,8 @@ class Settings:
     breaks_at_constants: bool = False  # an op that would recompile for every new number runs in eager instead
     bounds_sizes: bool = False  # a Triton kernel has no use for it, since it picks its index type at each launch
     finite_bet: FiniteBet | None = None
+    size_bet: SizeBet | None = None  # without one, a size that depends on data is a break
+    counted: set[Location | None] = field(default_factory=set)  # the lines whose selections need their lengths
     marked: Mapping[str, Sequence[int]] = field(default_factory=dict)  # dynamic dimensions, by a tensor's label
     module_paths: dict[int, str] = field(default_factory=dict)  # by the module's id
     call_site: Location | None = None  # the caller's line, for code that is all torch's, such as a bare Sequential
@@ -127,6 +130,7 @@ class Tracer(Machine):
         self.late_reads = LateReads(self)
         self.draws = Draws(self)
         self.selections = Selections(self)
+        self.data_sizes = DataSizes(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
         self.lookup = self.classes.lookup
@@ -164,7 +168,7 @@ class Tracer(Machine):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.outside, self.recorder, self.copies, self.late_reads, self.draws, self):
+        for part in (self.outside, self.recorder, self.copies, self.late_reads, self.draws, self.data_sizes, self):
             vars(part).clear()
 
     def touch(self) -> None:
@@ -187,6 +191,11 @@ class Tracer(Machine):
                 break
             step = frame.started_at
         return None if step == self.steps else step
+
+    def retraction(self, stop: Break) -> Retraction:
+        """What to raise later, if the current instruction should have been the break `stop` after all."""
+        self.locate(stop)
+        return Retraction(self.step_to_stop_at() or self.steps, stop)
 
     def enter(self, frame: Frame) -> None:
         if len(self.frames) >= DEEPEST_STACK:

@@ -13,6 +13,7 @@ from compiler.bridge.tracing_fakes import FakeTensor, storage_id
 from compiler.tracer import checks
 from compiler.tracer.breaks import Break
 from compiler.tracer.known_values import constant_value
+from compiler.tracer.op_kinds import is_mask
 from compiler.tracer.plain import NotPlain, plain
 from compiler.tracer.values import Decline
 
@@ -25,6 +26,7 @@ _FOLDED = frozenset({
     "nonzero", "argwhere", "where", "unique", "unique_consecutive", "bincount", "one_hot", "masked_select",
     "repeat_interleave", "equal", "allclose", "is_nonzero",
 })  # fmt: skip
+_MAKERS = frozenset({"arange", "zeros", "ones", "empty", "full", "rand", "randn", "eye"})  # they start with a size
 # Their sizes may be given one by one.
 _SPREAD_SIZES = frozenset({
     "view", "reshape", "repeat", "tile", "expand", "permute", "new_zeros", "new_ones", "new_empty",
@@ -51,7 +53,7 @@ def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, A
     if name in ("getitem", "setitem"):
         index = args[1] if type(args[1]) is tuple else (args[1],)
         index = tuple(tracer.recorder.constant_tensor(item) if type(item) is numpy.ndarray else item for item in index)
-        if not _masks_fit(tracer, args[0], index):
+        if not masks_fit(tracer, args[0], index):
             return Decline
         settled = [args[0], constants.in_index(index), *args[2:]]
         if name == "getitem" and (picked := _pick(tracer, args[0], settled[1], refusal)) is not Decline:
@@ -63,6 +65,23 @@ def record(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, A
         settled = [*args[:receivers], *[constants.as_numbers(arg, target in _SPREAD_SIZES) for arg in args[receivers:]]]
         kwargs = {key: constants.as_numbers(value) for key, value in kwargs.items()}
     return tracer.recorder.record(target, settled, kwargs, name) if constants.found else Decline
+
+
+def record_with_integers(
+    tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, refusal: Break
+) -> Any:
+    """For `torch.arange(n)`, `x[:n]` and their like with a tensor `n`: the graph reads it. Else Decline."""
+    if refusal.kind != "value" or not tracer.data_sizes.are_allowed():
+        return Decline
+    integers = _Integers(tracer, refusal)
+    if name in ("getitem", "setitem"):
+        index = args[1] if type(args[1]) is tuple else (args[1],)
+        settled = [args[0], tuple(map(integers.as_numbers, index)), *args[2:]]
+    else:
+        receivers = int(type(target) is str or name not in _MAKERS)
+        settled = [*args[:receivers], *[integers.as_numbers(arg, target in _SPREAD_SIZES) for arg in args[receivers:]]]
+        kwargs = {key: integers.as_numbers(value) for key, value in kwargs.items()}
+    return tracer.tensors.record(target, settled, kwargs, name) if integers.found else Decline
 
 
 class _Constants:
@@ -90,13 +109,16 @@ class _Constants:
         if type(value) is not FakeTensor:
             return value
         is_number = not value.ndim or (is_size and value.dtype in _INDICES and value.shape == (1,))
-        return known.item() if is_number and (known := self._value(value)) is not None else value
+        return self._number(value) if is_number else value
+
+    def _number(self, scalar: FakeTensor) -> Any:
+        return scalar if (known := self._value(scalar)) is None else known.item()
 
     def in_index(self, index: tuple) -> tuple:
         """A mask becomes the positions where it is set."""
         items: list[Any] = []
         for item in index:
-            if _is_mask(item) and (mask := self._value(item)) is not None:
+            if is_mask(item) and (mask := self._value(item)) is not None:
                 items += [_as_fake(self._tracer, column.contiguous()) for column in mask.nonzero().unbind(1)]
             elif type(item) is slice or (type(item) is FakeTensor and item.dtype in _INDICES):
                 items.append(self.as_numbers(item))
@@ -105,20 +127,30 @@ class _Constants:
         return tuple(items)
 
 
+class _Integers(_Constants):
+    """Puts integers that the graph reads in the place of those tensors whose values are not known."""
+
+    def __init__(self, tracer: Tracer, refusal: Break) -> None:
+        super().__init__(tracer)
+        self._refusal = refusal
+
+    def _number(self, scalar: FakeTensor) -> Any:
+        if (known := super()._number(scalar)) is not scalar or not self._tracer.data_sizes.can_read(scalar):
+            return known
+        self.found = True
+        return self._tracer.data_sizes.integer(scalar, self._refusal)
+
+
 def _is_bytes(item: Any) -> bool:
     return type(item) is FakeTensor and item.dtype is torch.uint8
 
 
-def _is_mask(item: Any) -> bool:
-    return type(item) is FakeTensor and item.dtype is torch.bool and item.ndim > 0
-
-
-def _masks_fit(tracer: Tracer, source: FakeTensor, index: tuple) -> bool:
+def masks_fit(tracer: Tracer, source: FakeTensor, index: tuple) -> bool:
     """Eager refuses a mask of the wrong shape, where positions would pass."""
-    widths = [item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis) for item in index]
+    widths = [item.ndim if is_mask(item) else int(item is not None and item is not Ellipsis) for item in index]
     dim = 0
     for item, width in zip(index, widths):
-        if _is_mask(item) and not tracer.equal(item.shape, source.shape[dim : dim + width]):
+        if is_mask(item) and not tracer.equal(item.shape, source.shape[dim : dim + width]):
             return False
         dim += source.ndim - sum(widths) if item is Ellipsis else width
     return True

@@ -14,7 +14,7 @@ from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, operand
 from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
-from compiler.loops.index import Apply, Atom, Indirect, Size, Symbol, axes_of, never_negative, show, stride_along
+from compiler.loops.index import Apply, Atom, Indirect, Size, Symbol, axes_of, may_be_zero, never_negative, show, stride_along
 from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store
 
 # A value that is used once is written into its user, up to this length.
@@ -282,6 +282,8 @@ class Values:
             return f"{atom.op}({left}, {self.index(atom.right, lane)})"
         # A constant divisor stays in the text, where the C++ compiler can turn it into a multiplication.
         right = str(atom.right) if isinstance(atom.right, int) else self.index(atom.right, lane)
+        if may_be_zero(atom.right):  # a masked read of an empty tensor still works out its position
+            right = f"max({right}, 1L)"
         if not never_negative(atom.left):
             return f"{'floor_div' if atom.op == '//' else 'floor_mod'}({left}, {right})"
         left, right = (side if _is_one_term(side) else f"({side})" for side in (left, right))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compiler.loops.expr import Real
-from compiler.loops.index import Size
+from compiler.loops.index import Size, depends_on_data, product
 from compiler.loops.program import Constant, Input
 from compiler.schedule.kernel import Buffer, Call, Kernel, Region, Schedule, Step, Verify
 from compiler.schedule.plan_memory import Carrier, Slot, last_uses, live_bytes, plan_scratch, transient_carriers
@@ -35,6 +35,13 @@ class Launch:
     words: tuple[Word, ...]
     step: Kernel | Call
     takes_tensors: bool = False
+
+    @property
+    def results(self) -> Size:
+        """A number that is 0 if there is nothing to do."""
+        if isinstance(self.step, Call):
+            return self.step.results[0].array.numel
+        return product(axis.extent for axis in self.step.outer + self.step.inner * self.step.scatters)
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,8 @@ def plan_host(schedule: Schedule, launches: Mapping[Step, Launch]) -> HostProgra
     for step in schedule.steps:
         if step not in launches or launches[step].takes_tensors:
             tensors.update(step.buffers)
+    if any(isinstance(step, Call) and step.call.gives for step in schedule.steps):  # scratch is laid out before that
+        tensors.update(buffer for step in schedule.steps for buffer in step.buffers if depends_on_data(buffer.span))
     shaped = {buffer: region for buffer, region in outputs.items() if buffer not in tensors}
     tensors.update(outputs)
     returned = {

@@ -10,7 +10,7 @@ from compiler.bridge.formulas import formula_in_python
 from compiler.codegen.host.program import Allocate, Free, HostProgram, Launch, Pointer, Word
 from compiler.codegen.naming import Names
 from compiler.loops.expr import Real
-from compiler.loops.index import Apply, Atom, Index, Size, show
+from compiler.loops.index import Apply, Atom, Index, Size, may_be_zero, show
 from compiler.loops.program import Constant, Operand
 from compiler.schedule.kernel import Buffer, Call, Region, Verify
 from compiler.schedule.plan_memory import LINE, Slot
@@ -54,7 +54,9 @@ class _Writer:
         self._host, self._program = host, host.schedule.program
         functions = (each.function for each in host.instructions if isinstance(each, Launch))
         symbols = (symbol.name for symbol in (*self._program.bindings, *self._program.formulas))
-        self._names = Names([*_RESERVED, *_LOCALS, *functions, *symbols])
+        self._unread = {each.call.gives for each in host.instructions if isinstance(each, Call) and each.call.gives}
+        self._formulas = dict(self._program.formulas)  # those that are not yet computed
+        self._names = Names([*_RESERVED, *_LOCALS, *functions, *symbols, *self._unread])
         self._tensors: dict[Buffer, str] = {}
         self._held: dict[Buffer, Region] = {}  # how each tensor that is allocated here views its buffer
         self._devices: dict[Any, Any] = {}
@@ -77,8 +79,8 @@ class _Writer:
                     self._held[region.buffer] = region
                     made = f"empty_strided({_layout(region)}, {self._kind(region.buffer)})"
                     self._lines.append(f"{self._tensor(region.buffer)} = {made}")
-                case Launch(function, words, _, takes_tensors):
-                    self._lines.append(f"{function}({', '.join(self._word(word, takes_tensors) for word in words)})")
+                case Launch():
+                    self._launch(instruction)
                 case Call():
                     self._call(instruction)
                 case Verify(failed, message):
@@ -94,9 +96,20 @@ class _Writer:
         for symbol, (position, kind, dim) in self._program.bindings.items():
             query = _QUERIES[kind].format(dim)
             self._lines.append(f"{symbol.name} = {parameters[position]}{query}")
-        for symbol, formula in self._program.formulas.items():
-            kind_name = "float" if isinstance(symbol, Real) else "int"
-            self._lines.append(f"{symbol.name} = {kind_name}({formula_in_python(formula)})")
+        self._compute_formulas()
+
+    def _compute_formulas(self) -> None:
+        for symbol, formula in list(self._formulas.items()):
+            if self._unread.isdisjoint(map(str, formula.free_symbols)):
+                kind_name = "float" if isinstance(symbol, Real) else "int"
+                self._lines.append(f"{symbol.name} = {kind_name}({formula_in_python(self._formulas.pop(symbol))})")
+
+    def _launch(self, launch: Launch) -> None:
+        line = f"{launch.function}({', '.join(self._word(word, launch.takes_tensors) for word in launch.words)})"
+        if may_be_zero(launch.results):
+            self._lines += [f"if {_size(launch.results)}:", f"    {line}"]
+        else:
+            self._lines.append(line)
 
     def _lay_out_scratch(self) -> None:
         if not self._host.slots:
@@ -119,9 +132,12 @@ class _Writer:
             arguments.append(
                 f"**{{{', '.join(f'{key!r}: {self._argument(v, step)}' for key, v in call.kwargs.items())}}}"
             )
-        self._lines.append(
-            f"returned = {self._constant(call.target, f'call_{call.origin.op}')}({', '.join(arguments)})"
-        )
+        function = self._constant(call.target, f"call_{call.origin.op}")
+        self._lines.append(f"{call.gives or 'returned'} = {function}({', '.join(arguments)})")
+        if call.gives:
+            self._unread.remove(call.gives)
+            self._compute_formulas()
+            return
         used = self._host.used
         for buffer in step.results:
             value = "returned" + "".join(f"[{index}]" for index in buffer.array.definition.path)  # type: ignore[union-attr]

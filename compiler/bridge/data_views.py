@@ -1,0 +1,65 @@
+"""Shape rules for views that involve an integer which depends on data, where torch's would guess or give up."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.bridge.expressions import assume, is_certain, is_from_data
+
+_NO_END = sys.maxsize
+
+
+def _place(bound: Any, size: Any) -> Any:
+    """Where a bound of a slice falls. One from data is taken to lie inside."""
+    counts_from_end = is_certain(bound <= 0) and not is_certain(bound == 0) if is_from_data(bound) else bound < 0
+    if not is_from_data(bound):
+        return torch.sym_max(size + bound, 0) if counts_from_end else torch.sym_min(bound, size)
+    assume(bound < 0 if counts_from_end else bound >= 0)
+    place = size + bound if counts_from_end else bound
+    assume(place >= 0 if counts_from_end else place <= size)
+    return place
+
+
+def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    if not -x.dim() <= dim < x.dim() or not any(map(is_from_data, (x.size(dim), start, end))) or not step > 0:
+        return NotImplemented
+    sizes, strides = list(x.shape), list(x.stride())
+    first = 0 if start is None or is_certain(start == 0) else _place(start, sizes[dim])
+    is_open = end is None or (type(end) is int and end >= _NO_END)
+    last = sizes[dim] if is_open else _place(end, sizes[dim])
+    if is_from_data(start) and is_from_data(end):
+        assume(first <= last)
+    length = last - first if is_open or is_certain(first <= last) else torch.sym_max(last - first, 0)
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = (length + step - 1) // step, strides[dim] * step
+    return x.as_strided(sizes, strides, offset)
+
+
+def _select(x: Tensor, dim: int, index: Any) -> Any:
+    if not -x.dim() <= dim < x.dim() or not any(map(is_from_data, (x.size(dim), index))):
+        return NotImplemented
+    sizes, strides = list(x.shape), list(x.stride())
+    size, stride = sizes.pop(dim), strides.pop(dim)
+    place = size + index if is_certain(index < 0) or (not is_from_data(index) and index < 0) else index
+    assume(place >= 0)
+    assume(place < size)
+    return x.as_strided(sizes, strides, x.storage_offset() + place * stride)
+
+
+def _squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Any:
+    """torch would keep a dimension that may be of size one, and check nothing."""
+    listed = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    for dim in listed:
+        if -x.dim() <= dim < x.dim() and is_from_data(x.size(dim)):
+            bool(x.size(dim) == 1)
+    return NotImplemented
+
+
+DATA_VIEWS: dict[str, Callable[..., Any]] = {
+    "aten::slice.Tensor": _slice,
+    "aten::select.int": _select,
+    **{f"aten::squeeze{place}{form}": _squeeze for place in ("", "_") for form in ("", ".dim", ".dims")},
+}
