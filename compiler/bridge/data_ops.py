@@ -46,7 +46,10 @@ def _describe_integer(scalar: Any, symbol: str, check: str, others: Sequence[int
 
 @torch.library.impl(_library, "positions", "CompositeExplicitAutograd")
 def _positions(mask: Tensor, count: int) -> Tensor:
-    return mask.nonzero()
+    found = mask.nonzero()
+    if len(found) != count:
+        raise CheckFailed(MISFIT)
+    return found
 
 
 @torch.library.register_fake("compile_explorer::positions", lib=_library)

@@ -83,7 +83,7 @@ class DataShapes(ShapeEnv):
         return next((each for each in fitting if each in limits), sympy.Integer(self._usual[symbol]))
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-        """A question that only 0 and 1 would answer otherwise gets the answer for larger values, as a condition."""
+        """A question that only sizes of 0 and 1 would answer otherwise gets the usual answer, as a condition."""
         try:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
         except Undecided:
@@ -96,7 +96,7 @@ class DataShapes(ShapeEnv):
     def _beyond_one(self, expression: Any) -> Any:
         ranges = {symbol: self.var_to_range[symbol] for symbol in expression.free_symbols}
         for symbol in self.integers_in(expression):
-            if ranges[symbol].upper < 2:
+            if ranges[symbol].lower < 0 or ranges[symbol].upper < 2:
                 return None
             ranges[symbol] &= ValueRanges(2, int_oo)
         return self._maybe_evaluate_static(expression, var_to_range=tuple(ranges.items()))

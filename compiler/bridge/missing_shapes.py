@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 
-from compiler.bridge.data_views import DATA_VIEWS
+from compiler.bridge.data_rules import DATA_RULES
 from compiler.bridge.eager_layouts import LAYOUT_RULES, in_eager_layout
 from compiler.bridge.expressions import integers_of
 
@@ -108,10 +108,10 @@ class CompleteFakeMode(FakeTensorMode):
         if self.shape_env is not None and func.name() in _UPSAMPLING_GRADIENTS:
             with self:
                 return _upsampling_gradient(*args)
-        if func.name() in DATA_VIEWS and integers_of(self.shape_env) and isinstance(args[0], FakeTensor):
+        if func.name() in DATA_RULES and integers_of(self.shape_env) and isinstance(args[0], FakeTensor):
             with self:
-                if (view := DATA_VIEWS[func.name()](*args, **(kwargs or {}))) is not NotImplemented:
-                    return view
+                if (found := DATA_RULES[func.name()](*args, **(kwargs or {}))) is not NotImplemented:
+                    return found
         try:
             return super().dispatch(func, types, args, kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):

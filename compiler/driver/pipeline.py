@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.bridge.data_ops import read_integer
 from compiler.bridge.dispatcher import autocast_is_on
-from compiler.bridge.tracing_fakes import forward_of
+from compiler.bridge.tracing_fakes import UNDECIDED, forward_of
 from compiler.driver.backend import compile_aten
 from compiler.driver.frozen import FrozenProgram
 from compiler.driver.training import Training
@@ -31,6 +32,10 @@ from compiler.runtime.boundary import Run, with_boundary, without_grad_or_autoca
 from compiler.runtime.rollback import with_rollback
 
 
+class NeedsBreaks(Exception):
+    """The graph reads sizes out of tensors and could only run op by op. With breaks in their place it may do better."""
+
+
 def compile_graph(
     captured: fx.GraphModule, fake_inputs: Sequence[Any], real_inputs: Sequence[Any], options: Options, log: GraphLog
 ) -> Run:
@@ -44,7 +49,9 @@ def compile_graph(
             functional = functionalise(captured, fake_inputs, real_inputs, has_lowering)
         with _timed(log, "differentiate"):
             joint = functional.differentiate() if functional.is_differentiable else None
-    except Unsupported as reason:
+    except (Unsupported, UNDECIDED) as reason:
+        if not options.fullgraph and captured.graph.find_nodes(op="call_function", target=read_integer):
+            raise NeedsBreaks from reason
         return _as_captured(_counted(captured, str(reason), log), captured, fake_inputs)
     with _timed(log, "extract"):
         forward = functional.forward(joint)

@@ -1,5 +1,6 @@
 """The segment cache: for each place where a trace can start, the entries compiled there, and how a new one is made."""
 
+import contextlib
 import linecache
 import os
 import sys
@@ -19,7 +20,7 @@ from compiler.driver import logs
 from compiler.driver.collector import collector_paused
 from compiler.driver.foresight import foresee_routines
 from compiler.driver.journal import Journal
-from compiler.driver.pipeline import compile_graph
+from compiler.driver.pipeline import NeedsBreaks, compile_graph
 from compiler.driver.signatures import Signature, signature_of
 from compiler.graph.rows import node_rows
 from compiler.guards.checks import Guard
@@ -138,7 +139,7 @@ class Segments:
             started = time.perf_counter()
             try:
                 with collector_paused():
-                    entry = self._compile(place, start)
+                    entry = self._compile_with_breaks_if_need_be(place, start)
                 for listener in self.listeners:
                     listener(entry)
                 place.entries.append(entry)
@@ -151,6 +152,11 @@ class Segments:
             finally:
                 self.journal.model["compile_seconds"] += time.perf_counter() - started
             return True
+
+    def _compile_with_breaks_if_need_be(self, place: Place, start: Call | list[Frame]) -> Entry:
+        while True:
+            with contextlib.suppress(NeedsBreaks):  # each time, more lines are breaks
+                return self._compile(place, start)
 
     def _compile(self, place: Place, start: Call | list[Frame]) -> Entry:
         journal, is_call = self.journal, isinstance(start, Call)
@@ -211,6 +217,10 @@ class Segments:
         started = time.perf_counter()
         try:
             run = compile_graph(captured, fakes, [item.real for item in traced.inputs], self.options, log)
+        except NeedsBreaks:
+            history.drop_graph(log.graph)
+            traced.tracer.data_sizes.give_up()
+            raise
         except Exception as error:
             if callable(self.options.backend):
                 raise _BackendError(error) from None

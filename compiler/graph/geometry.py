@@ -25,7 +25,9 @@ class Footprint(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Footprint":
         width = tensor.element_size()
-        dimensions = [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride()) if may_be(size != 1)]
+        dimensions = [
+            (size, stride * width) for size, stride in zip(tensor.shape, tensor.stride()) if may_be(size != 1)
+        ]
         return cls(tensor.storage_offset() * width, [*dimensions, (width, 1)])
 
 

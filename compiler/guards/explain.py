@@ -37,7 +37,7 @@ HINTS = {
     "finite": "A test for NaN or infinity found one, so it is now a break. To keep one graph, replace such values with "
     "torch.nan_to_num or torch.where, and do not branch.",
     "data-size": "A size that depends on data was 0 or 1, or did not fit, where the graph could not allow for that. "
-    "Such sizes are now breaks. To keep one graph, do not test or squeeze them, and keep the bounds of slices in range.",
+    "Such sizes are now breaks. To keep one graph, do not test or squeeze them, and keep slices in range.",
     "draw": "The code branches on a random number, and each of its few outcomes has a graph. To have one graph, "
     "compute both sides and pick with torch.where.",
     "condition": "The code takes another branch now. Each combination of branches has its own graph.",

@@ -29,6 +29,7 @@ class History:
         self._providers: defaultdict[str, list[Callable[[], Iterable[Row]]]] = defaultdict(list)
         self._files: set[str] = set()
         self._graph_ids = itertools.count()
+        self._dropped: set[int] = set()
 
     def add(self, table: str, /, **cells: Any) -> Row:
         """Append a row. The caller may keep it and fill in a figure that is measured later."""
@@ -66,13 +67,18 @@ class History:
         row = self.add("graphs", graph=graph, compilation=compilation, segment=segment, function=function, phase=phase)
         return GraphLog(self, graph, row)
 
+    def drop_graph(self, graph: int) -> None:
+        """Forget a graph that will never run."""
+        self._dropped.add(graph)
+
     def rows(self, table: str) -> list[Row]:
         blank = {"model": self.model, "model_id": self.model_id, "version": self.version, "engine": self.engine}
         if self.rank is not None:
             blank["rank"] = self.rank
         blank |= dict.fromkeys(columns_of(table))
         provided = [row for provider in self._providers.get(table, ()) for row in provider()]
-        return [blank | row for row in itertools.chain(self._rows.get(table, ()), provided)]
+        rows = itertools.chain(self._rows.get(table, ()), provided)
+        return [blank | row for row in rows if not self._dropped or row.get("graph") not in self._dropped]
 
 
 @dataclass(frozen=True)

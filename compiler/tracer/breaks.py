@@ -157,6 +157,8 @@ class Stop(Exception):
 class Break(Stop):
     """The current instruction must run for real. The graph ends before it, and another starts after it."""
 
+    retraction: "Retraction | None" = None  # of the selection that it needs the length of
+
 
 class Retraction(Exception):
     """An earlier step was traced on a condition that has not held. Trace again, and break at that step."""

@@ -18,11 +18,11 @@ from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.bytecode import operations
 from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
-from compiler.tracer import checks, iteration, standins
+from compiler.tracer import checks, iteration, standins, value_ops
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import model, model_each
-from compiler.tracer.values import SCALARS, Identity, is_constant, is_value
+from compiler.tracer.values import SCALARS, Decline, Identity, is_constant, is_value
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -191,6 +191,8 @@ def _sum(tracer: Tracer, iterable: Any, /, start: Any = 0) -> Any:
 def _extreme(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and all(map(tracer.numbers.can_compute, args)) and not any(map(_has_size, args)):
         return call_pure(function, tracer, *args)
+    if not kwargs and (found := value_ops.extreme_of(tracer, function.__name__, args)) is not Decline:
+        return found
     return tracer.interpret(standins.extreme, (operator.lt if function is min else operator.gt, *args), kwargs)
 
 

@@ -223,6 +223,8 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
             try:
                 result, stop = _trace(tracer, start)
                 tracer.draws.check_outcomes()
+                if isinstance(stop, Break) and stop.retraction and stop.retraction.may_count:
+                    raise stop.retraction
                 if tracer.is_stale:
                     stop_at = None
                 elif isinstance(stop, Break) and stop_at is None and (step := tracer.step_to_stop_at()) is not None:

@@ -6,7 +6,7 @@ the trace is made again with a break where the integer was read.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -46,7 +46,7 @@ class DataSizes:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._reads: dict[Any, _Read] = {}  # by symbol
-        self._by_values: dict[Any, torch.SymInt] = {}
+        self._by_values: dict[Any, Any] = {}
 
     @property
     def any_read(self) -> bool:
@@ -64,7 +64,7 @@ class DataSizes:
         return is_integer and is_certain(value.numel() == 1) and self.are_allowed()
 
     def integer(self, scalar: FakeTensor, refusal: Break, most: Any = None) -> Any:
-        """The value of a tensor for which `can_read` holds. With `most`, it is a count that is at most that."""
+        """The value of a tensor for which `can_read` holds. With `most`, it is a count that is sure to be in range."""
         return self._once(("integer", key_of(self._tracer.recorder, scalar)), lambda: scalar, refusal, most)
 
     def count(self, mask: FakeTensor, refusal: Break) -> Any:
@@ -72,7 +72,11 @@ class DataSizes:
         key = "count", key_of(self._tracer.recorder, mask)
         return self._once(key, lambda: self._tracer.call(torch.count_nonzero, mask), refusal, mask.numel())
 
-    def _once(self, key: Any, make_scalar: Any, refusal: Break, most: Any) -> Any:
+    def declare(self, scalar: FakeTensor, number: Any) -> None:
+        """The tensor is sure to hold this number, so it needs no read."""
+        self._by_values["integer", key_of(self._tracer.recorder, scalar)] = number
+
+    def _once(self, key: Any, make_scalar: Callable[[], FakeTensor], refusal: Break, most: Any) -> Any:
         tracer = self._tracer
         if key not in self._by_values:
             retraction = tracer.retraction(refusal)
@@ -94,9 +98,9 @@ class DataSizes:
 
     def truth(self, condition: torch.SymBool) -> bool:
         """For Python's own test. A count is taken to be neither 0 nor 1, and nothing is assumed of another integer."""
-        if not all(read.is_count for read in self._reads_in([condition])):
-            if not (is_certain(condition) or is_certain(torch.sym_not(condition))):
-                self.retract([condition])
+        may_bet = all(read.is_count for read in self._reads_in([condition]))
+        if not (may_bet or is_certain(condition) or is_certain(torch.sym_not(condition))):
+            self.retract([condition])
         try:
             return bool(condition)
         except tracing_fakes.UNDECIDED:
@@ -105,6 +109,11 @@ class DataSizes:
     def retract(self, numbers: Iterable[Any] = ()) -> NoReturn:
         """Break where the last integer in `numbers` was read, or failing that the last of all."""
         raise self._given_up((self._reads_in(numbers) or list(self._reads.values()))[-1])
+
+    def give_up(self) -> None:
+        """Have later traces break wherever this one has read an integer."""
+        for read in self._reads.values():
+            self._given_up(read)
 
     def _given_up(self, read: _Read) -> Retraction:
         assert self._tracer.settings.size_bet is not None

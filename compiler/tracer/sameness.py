@@ -1,4 +1,4 @@
-"""Telling that two tensors of a trace hold equal values: they are computed alike from what nothing has written since."""
+"""Two tensors of a trace hold equal values if they are computed alike from what nothing has written since."""
 
 from __future__ import annotations
 

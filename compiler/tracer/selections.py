@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 MOST_ELEMENTS, WIDEST_ROW = 1 << 20, 16
 
 
-
 class Mask(NamedTuple):
     flags: FakeTensor  # a copy, so that a later write to the program's mask does not reach it
     key: Any  # equal for masks that are sure to be equal

@@ -286,7 +286,7 @@ class Tensors:
             operator = tracing_names.custom_operator(operator)
         if tracing_names.is_collective(operator):
             raise Break("collective", operator.__name__)
-        self._tracer.recorder.calls_foreign_ops |= not str(operator).startswith("aten.")
+        self._tracer.recorder.calls_foreign_ops |= not str(operator).startswith(("aten.", "compile_explorer."))
         return self._tracer.recorder.record(operator, args, kwargs)
 
     def legacy_constructor(self, dtype: torch.dtype, device: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -32,6 +32,7 @@ from compiler.tracer import (
     libraries,
     op_standins,
     operators,
+    packed_sequences,
     transformer_layers,
     transforms,
 )
@@ -60,6 +61,7 @@ _REGISTERED_ON_IMPORT = (
     flex_attention,
     fused_optimizers,
     op_standins,
+    packed_sequences,
     transformer_layers,
     transforms,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from compiler.bridge.expressions import is_from_data
 from compiler.bridge.tracing_fakes import FakeTensor, storage_id
 from compiler.tracer import checks
 from compiler.tracer.breaks import Break
@@ -82,6 +84,22 @@ def record_with_integers(
         settled = [*args[:receivers], *[integers.as_numbers(arg, target in _SPREAD_SIZES) for arg in args[receivers:]]]
         kwargs = {key: integers.as_numbers(value) for key, value in kwargs.items()}
     return tracer.tensors.record(target, settled, kwargs, name) if integers.found else Decline
+
+
+def extreme_of(tracer: Tracer, name: str, args: Sequence[Any]) -> Any:
+    """Python's `max(lengths)` or `min(len(boxes), 100)`, with no branch on the data. Else Decline."""
+    if len(args) > 1 and any(map(is_from_data, args)) and all(tracer.type_of(arg) is int for arg in args):
+        pick = torch.sym_min if name == "min" else torch.sym_max
+        return tracer.numbers.simplify(functools.reduce(pick, map(tracer.numbers.for_size, args)))
+    vector = args[0] if len(args) == 1 else None
+    if type(vector) is not FakeTensor or vector.ndim != 1 or vector.dtype not in _INDICES or tracer.recorder.in_region:
+        return Decline
+    if not tracer.truth(tracer.call(operator.gt, tracer.call(len, vector), 1)):
+        return Decline
+    refusal = Break("branch")
+    found = tracer.call(getattr(torch, name), vector)
+    tracer.copies.add(storage_id(vector), found, refusal)  # eager gives a view of that element
+    return found
 
 
 class _Constants:

@@ -47,7 +47,9 @@ class Opaque:
 
     def refusal(self) -> Break:
         if isinstance(self.origin, Deferred):
-            return Break("size", self.origin.retraction.stop.detail)
+            refusal = Break("size", self.origin.retraction.stop.detail)
+            refusal.retraction = self.origin.retraction
+            return refusal
         return Break("tensor-kind", self.origin.label)
 
 

@@ -116,6 +116,69 @@ def check_operator(name, dtype, most_samples=None, seed=0, dynamic=False, channe
     return outcome
 
 
+def check_sizes_from_data(name, dtype, most_samples=None, seed=0):
+    """A mask shortens some dimensions of each sample, down to one element and to none. One graph serves them all."""
+    entry, outcome, draws = operators(dtype)[name], Outcome(), random.Random(seed)
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(table, "wrapper_set_seed", _call):
+        samples = samples_of(entry, dtype)
+        numbers = [number for number, sample in enumerate(samples) if _long_sizes(sample)]
+        for number in draws.sample(numbers, len(numbers))[:most_samples]:
+            length = draws.choice(_long_sizes(samples[number]))
+            mask = torch.ones(length, dtype=torch.bool)
+            function = functools.partial(_on_selected, entry.op, mask)
+            fast = compiler.compile(function, fullgraph=True)
+            try:
+                for kept in sorted({length, 2, 1, 0}, reverse=True):
+                    mask[kept:] = False
+                    _compare_or_fail_alike(name, function, fast, lambda at=number: [samples_of(entry, dtype)[at]])
+            except compiler.GraphBreakError as error:
+                outcome.split = str(error)[:200].partition("\n")[0]
+            except Exception as error:
+                notes = " ".join(getattr(error, "__notes__", ()))
+                text = f"{notes} {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+                outcome.fault = f"sample {number}, with {kept} of {length}: {text}"
+                break
+            outcome.samples += 1
+            stops = [row for row in compiler.report(fast).table("uncompiled") if row["kind"] not in _FOLLOW_THE_DATA]
+            outcome.split = outcome.split or (stops[0]["reason"][:200] if stops else "")
+    compiler.reset()
+    return outcome
+
+
+_FOLLOW_THE_DATA = ("misfit", "graph-raised")
+
+
+def _long_sizes(sample):
+    first = tensors_in(sample.input)[:1]
+    return [size for tensor in first if tensor.layout == torch.strided for size in tensor.shape if size > 1]
+
+
+def _on_selected(operator, mask, batch):
+    positions = mask.nonzero()[:, 0]
+
+    def selected(value):
+        if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            return type(value)([selected(item) for item in value])
+        for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+            value = value.index_select(dim, positions) if size == len(mask) else value
+        return value
+
+    return [
+        operator(selected(first), *selected(rest), **{key: selected(value) for key, value in named.items()})
+        for first, rest, named in batch
+    ]
+
+
+def _compare_or_fail_alike(name, function, fast, new_samples):
+    if _eager_accepts(function, *new_samples()):
+        _compare(name, function, fast, new_samples(), new_samples(), new_samples())
+    elif expected := _error_of(lambda *arguments: function([arguments]), *new_samples()):
+        raised = _error_of(lambda *arguments: fast([arguments]), *new_samples())
+        if isinstance(raised, compiler.GraphBreakError):
+            raise raised
+        assert type(raised) is type(expected), f"{raised!r:.80} in place of {expected!r:.120}"
+
+
 def check_errors(name, most_samples=None):
     """The table's invalid inputs, and its samples in dtypes that the operator refuses, must raise as in eager."""
     entry, outcome, faults = next(entry for entry in table.op_db if entry.full_name == name), Outcome(), []

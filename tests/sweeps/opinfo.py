@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from tests.lowering.operator_table import Outcome, check_errors, check_operator, operators
+from tests.lowering.operator_table import Outcome, check_errors, check_operator, check_sizes_from_data, operators
 
 DTYPES = ("float32", "bfloat16", "float64", "int64", "bool")
 SAMPLES_OF_OTHER_DTYPES = 3
@@ -33,6 +33,7 @@ def parse_arguments():
     parser.add_argument("--part", default="1/1", help="K/N: every N-th operator, from the K-th")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--channels-last", action="store_true", help="lay the inputs out with permuted strides")
+    parser.add_argument("--from-data", action="store_true", help="let a mask decide some sizes, down to 1 and 0")
     parser.add_argument("--errors", action="store_true", help="instead, check that invalid inputs raise as in eager")
     parser.add_argument("--verbose", action="store_true", help="a line for every operator")
     return parser.parse_args()
@@ -80,8 +81,9 @@ def sweep(dtype_name, arguments):
     names = chosen_names(dtype, arguments)
     samples = arguments.samples or (None if dtype == torch.float32 else SAMPLES_OF_OTHER_DTYPES)
     ran = []
-    variant = (arguments.seed, arguments.dynamic, arguments.channels_last)
-    for name, outcome in outcomes(names, check_operator, dtype, samples, *variant):
+    check = check_sizes_from_data if arguments.from_data else check_operator
+    variant = () if arguments.from_data else (arguments.dynamic, arguments.channels_last)
+    for name, outcome in outcomes(names, check, dtype, samples, arguments.seed, *variant):
         if outcome.fault or outcome.split or arguments.verbose:
             print(f"{dtype_name} {name}: {describe(outcome)}", flush=True)
         if outcome.samples:
@@ -94,7 +96,7 @@ def sweep(dtype_name, arguments):
         f"{whole} in one graph ({whole / max(len(ran), 1):.1%}), {generated} that are not views need no library call",
         flush=True,
     )
-    is_whole_table = dtype == torch.float32 and len(names) == len(operators(dtype))
+    is_whole_table = dtype == torch.float32 and len(names) == len(operators(dtype)) and not arguments.from_data
     meets_marks = whole >= LEAST_ONE_GRAPH_SHARE * len(ran) and generated >= LEAST_WITHOUT_LIBRARIES
     return not wrong and (meets_marks or not is_whole_table)
 

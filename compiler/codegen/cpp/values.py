@@ -14,7 +14,18 @@ from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, operand
 from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
-from compiler.loops.index import Apply, Atom, Indirect, Size, Symbol, axes_of, may_be_zero, never_negative, show, stride_along
+from compiler.loops.index import (
+    Apply,
+    Atom,
+    Indirect,
+    Size,
+    Symbol,
+    axes_of,
+    may_be_zero,
+    never_negative,
+    show,
+    stride_along,
+)
 from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store
 
 # A value that is used once is written into its user, up to this length.

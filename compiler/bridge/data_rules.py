@@ -1,5 +1,9 @@
-"""Shape rules for views that involve an integer which depends on data, where torch's would guess or give up."""
+"""Shape rules for ops that are given an integer which depends on data, where torch's would guess or give up.
 
+A rule that gives NotImplemented leaves the result to torch's, perhaps with more that is known.
+"""
+
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +62,17 @@ def _squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Any:
     return NotImplemented
 
 
-DATA_VIEWS: dict[str, Callable[..., Any]] = {
+def _convolution(*arguments: Any) -> Any:
+    stride, _, dilation, _, output_padding, _ = arguments[3:]
+    for extra, step, gap in zip(output_padding, itertools.cycle(stride), itertools.cycle(dilation)):
+        if is_from_data(extra):  # eager refuses any other
+            assume(extra >= 0)
+            assume(extra < max(step, gap))
+    return NotImplemented
+
+
+DATA_RULES: dict[str, Callable[..., Any]] = {
+    "aten::convolution": _convolution,
     "aten::slice.Tensor": _slice,
     "aten::select.int": _select,
     **{f"aten::squeeze{place}{form}": _squeeze for place in ("", "_") for form in ("", ".dim", ".dims")},
