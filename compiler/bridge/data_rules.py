@@ -36,7 +36,8 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
     last = sizes[dim] if is_open else _place(end, sizes[dim])
     if is_from_data(start) and is_from_data(end):
         assume(first <= last)
-    length = last - first if is_open or is_certain(first <= last) else torch.sym_max(last - first, 0)
+    skipped = start if type(start) is int and start > 0 else first  # so that `x[1:]` and `x[:-1]` have one length
+    length = last - skipped if is_certain(skipped <= last) else torch.sym_max(last - skipped, 0)
     offset = x.storage_offset() + first * strides[dim]
     sizes[dim], strides[dim] = (length + step - 1) // step, strides[dim] * step
     return x.as_strided(sizes, strides, offset)
@@ -62,6 +63,11 @@ def _squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Any:
     return NotImplemented
 
 
+def _gradient_of_view(grad: Tensor, sizes: Sequence[Any], *where: Any) -> Any:
+    """torch's rule works out a size of storage, and takes it to be positive."""
+    return grad.new_empty(sizes) if any(map(is_from_data, (*sizes, *where))) else NotImplemented
+
+
 def _convolution(*arguments: Any) -> Any:
     stride, _, dilation, _, output_padding, _ = arguments[3:]
     for extra, step, gap in zip(output_padding, itertools.cycle(stride), itertools.cycle(dilation)):
@@ -75,5 +81,7 @@ DATA_RULES: dict[str, Callable[..., Any]] = {
     "aten::convolution": _convolution,
     "aten::slice.Tensor": _slice,
     "aten::select.int": _select,
+    "aten::slice_backward": _gradient_of_view,
+    "aten::select_backward": _gradient_of_view,
     **{f"aten::squeeze{place}{form}": _squeeze for place in ("", "_") for form in ("", ".dim", ".dims")},
 }

@@ -16,7 +16,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from compiler.bridge.formulas import formula_in_python
 
-USUAL_NUMBER = 64  # kernels are tuned for this value of an integer that has no upper limit
+USUAL_NUMBER = 64  # kernels are tuned for this value of an integer, or for half of a count's limit if that is more
 
 
 class Undecided(GuardOnDataDependentSymNode):
@@ -41,7 +41,8 @@ class DataShapes(ShapeEnv):
             limit = sympy.sympify(most) if type(most) is int else most.node.expr
             self.var_to_range[symbol] = ValueRanges(0, self.bound_sympy(limit).upper)
             self.axioms.update(dict(self.get_implications(sympy.Le(symbol, limit, evaluate=False))))
-            self._usual[symbol] = max(int(self.example_of(limit)) // 2, 2)
+            largest = int(self.example_of(limit))
+            self._usual[symbol] = max(largest // 2, min(largest, USUAL_NUMBER))
         self.integers[symbol], self.conditions[symbol], self._examples = number, [], None
         return number
 

@@ -51,7 +51,8 @@ def is_certain(condition: Any) -> bool:
     """Whether it holds on every call that the graph serves."""
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
-    return bool(condition.node.shape_env._maybe_evaluate_static(condition.node.expr))
+    node: Any = condition.node
+    return bool(node.shape_env._maybe_evaluate_static(node.expr))
 
 
 def may_be(condition: Any) -> bool:
@@ -82,7 +83,7 @@ def example_value(number: Any) -> Any:
     """The value on the call that is being compiled, or a likely one where the data decides."""
     if not isinstance(number, SYMBOLIC):
         return number
-    node = number.node
+    node: Any = number.node
     if node.hint is None and integers_of(node.shape_env):
         return node.pytype(node.shape_env.example_of(node.expr))
     return node.hint
@@ -90,7 +91,7 @@ def example_value(number: Any) -> Any:
 
 def evaluator(number: Symbolic) -> Callable[[Mapping[str, Any]], Any]:
     """A function from the symbols' values, by name, to the number's value."""
-    code = compile(formula_in_python(number.node.expr), "<size>", "eval")
+    code = compile(formula_in_python(number.node.expr, divides_by_zero=True), "<size>", "eval")
     kind, modules = number.node.pytype, {"math": math, "torch": torch}
     return lambda symbols: kind(eval(code, modules, symbols))
 

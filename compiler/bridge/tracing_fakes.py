@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from compiler.bridge.data_shapes import DataShapes, Undecided
 from compiler.bridge.dispatcher import assumptions_of
+from compiler.bridge.missing_checks import CHECKS
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
 __all__ = ["FakeTensor"]
@@ -63,6 +64,9 @@ class _NotingWrites(CompleteFakeMode):
                     given = args[position] if position < len(args) else (kwargs or {}).get(formal.name)
                     tensors = given if isinstance(given, list | tuple) else [given]
                     self.written += [(tensor, tensor._version) for tensor in tensors if type(tensor) is FakeTensor]
+        if self.written is not None and func in CHECKS:
+            with self:
+                CHECKS[func](*args, **(kwargs or {}))
         self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         return super().dispatch(func, types, args, kwargs)
 

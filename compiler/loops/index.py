@@ -257,8 +257,17 @@ def hint(size: Size) -> int:
     return value
 
 
+def hint_if_long(stride: Size) -> int:
+    """As `hint`, but with no size from data at 0 or 1, where the strides of a layout would not tell its order."""
+    return hint(substitute(stride, lambda atom: max(atom.hint, 2) if _is_from_data(atom) else atom))  # type: ignore[attr-defined]
+
+
+def _is_from_data(atom: Atom) -> bool:
+    return isinstance(atom, Symbol) and atom.from_data
+
+
 def depends_on_data(size: Size) -> bool:
-    return any(isinstance(atom, Symbol) and atom.from_data for atom in atoms_of(size))
+    return any(map(_is_from_data, atoms_of(size)))
 
 
 def may_be_zero(size: Size) -> bool:

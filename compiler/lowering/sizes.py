@@ -146,7 +146,11 @@ class Sizes:
     def _real(self, term: sympy.Basic) -> Real:
         key = sympy.Tuple(term)  # apart from the integer that has the same formula
         if key not in self._converted:
-            self._converted[key] = Real(self._name(term), float(symbolic_terms.example_value(term, self._example)))
+            try:
+                example = float(symbolic_terms.example_value(term, self._example))
+            except ZeroDivisionError:
+                example = math.inf
+            self._converted[key] = Real(self._name(term), example)
             self._define(self._converted[key], term)
         return self._converted[key]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compiler.bridge.data_ops import MISFIT
 from compiler.codegen.host.python import PythonHost
 from compiler.records.errors import CheckFailed, CompilerError
 
@@ -44,9 +45,16 @@ def float_bits(number: float) -> int:
     return _WORD.unpack(_DOUBLE.pack(number))[0]
 
 
-def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A library's result, laid out as the kernels that read it were told it would be."""
+def conform(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, may_differ: bool = False
+) -> torch.Tensor:
+    """A library's result, laid out as the kernels that read it were told it would be.
+
+    It `may_differ` from what was promised if the data can empty an operand, for which some kernels have other rules.
+    """
     if tensor.shape != shape or tensor.dtype is not dtype:
+        if may_differ:
+            raise CheckFailed(MISFIT)
         raise CompilerError(
             f"a library call gave {tensor.dtype} {list(tensor.shape)}, "
             f"but its shape function had promised {dtype} {list(shape)}"

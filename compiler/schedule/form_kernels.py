@@ -15,6 +15,7 @@ from compiler.loops.index import (
     axes_of,
     dense_strides,
     flatten,
+    may_be_zero,
     substitute,
 )
 from compiler.loops.program import Array, Check, Input, LibraryCall, Operand
@@ -138,8 +139,14 @@ def _address(group: Group, member: Member, memory: Memory) -> _Addressed:
         if source in group.members:
             return ops.read(source, coords, mask)
         buffer = memory.buffer(source)
-        return ops.read(buffer, (flatten(coords, buffer.strides),), mask)
+        offset = flatten(coords, buffer.strides)
+        for axis in may_not_run:
+            if axis not in axes_of(offset):  # the read moves out of that loop, and is in range only if it has a turn
+                mask &= ops.holds(axis.extent - 1)
+        return ops.read(buffer, (offset,), mask)
 
+    own_loops = {axis for index in member.axes.values() for axis in axes_of(index)}
+    may_not_run = [axis for axis in group.inner if axis in own_loops and may_be_zero(axis.extent)]
     stage, rewriter = member.stage, Rewriter(member.axes, by_offset)
     body, mask = rewriter.value(stage.body), rewriter.value(stage.mask)
     if stage.array not in memory.stored:

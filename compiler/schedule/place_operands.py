@@ -15,7 +15,7 @@ from compiler.loops.index import (
     axes_of,
     dense_strides,
     flatten,
-    hint,
+    hint_if_long,
     never_negative,
     stride_along,
     total,
@@ -53,7 +53,7 @@ def given_strides(array: Array) -> tuple[Size, ...] | None:
 
 def dimension_order(strides: Sequence[Size]) -> tuple[int, ...]:
     """The dimensions from the outermost to the innermost."""
-    return tuple(sorted(range(len(strides)), key=lambda dim: -hint(strides[dim])))
+    return tuple(sorted(range(len(strides)), key=lambda dim: -hint_if_long(strides[dim])))
 
 
 def _start_writes(program: Program, draft: Draft) -> list[LibraryCall]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,18 @@ from torch import Tensor
 
 from compiler.bridge import data_ops
 from compiler.bridge.expressions import assume, is_from_data
-from compiler.bridge.tracing_fakes import FakeTensor
+from compiler.bridge.tracing_fakes import FakeTensor, storage_id
 from compiler.tracer.breaks import Break
+from compiler.tracer.data_sizes import numbers_in
 from compiler.tracer.op_kinds import is_mask
 from compiler.tracer.value_ops import masks_fit
 from compiler.tracer.values import Decline
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
+
+_NEED_ELEMENTS = re.compile(r"(?P<batched>conv[123_]|pool|upsample|interpolate)|attention|(batch|instance|group)_norm")
+_VIEW_IF_POSSIBLE = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"})
 
 
 def record(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[str, Any], refusal: Break) -> Any:
@@ -33,6 +38,35 @@ def record(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[str, Any
     except TypeError:
         return Decline
     return rewrite(_Sizer(tracer, refusal), *args, **kwargs)
+
+
+def record_given_sizes(tracer: Tracer, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """Any op, once the graph has read an integer."""
+    if name == "setitem" and numbers_in(args[2]):  # it may have a row for each place that a mask selects
+        written = record(tracer, name, args, kwargs, Break("size", "indexing with a mask"))
+        if written is not Decline:
+            return written
+    _assume_filled(name, args, kwargs)
+    result = tracer.recorder.record(target, args, kwargs, name)
+    _note_copy(tracer, name, args[0] if args else kwargs.get("input"), result)
+    return result
+
+
+def _assume_filled(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Eager chooses other kernels for these ops on empty tensors, or refuses them. An empty batch it mostly takes."""
+    if found := _NEED_ELEMENTS.search(name):
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is FakeTensor]
+        for position, tensor in enumerate(tensors):
+            has_batch = not position and bool(found["batched"]) and tensor.ndim > 3
+            for size in filter(is_from_data, tensor.shape[has_batch:]):
+                assume(size > 0)
+
+
+def _note_copy(tracer: Tracer, name: str, source: Any, result: Any) -> None:
+    """`contiguous` and its kin copy where the fakes cannot tell that a view would do. With real sizes one may."""
+    is_copy = type(source) is type(result) is FakeTensor and storage_id(source) != storage_id(result)
+    if is_copy and name in _VIEW_IF_POSSIBLE and source.dtype is result.dtype and numbers_in([source, result]):
+        tracer.copies.add(storage_id(source), result, Break("size", name))
 
 
 class _Sizer:

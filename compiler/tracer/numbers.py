@@ -100,7 +100,8 @@ class Numbers:
             return int(expression) if expression.is_number else value
         if type(value) is torch.SymBool or type(value) is torch.SymFloat:
             truth = self._tracer.data_sizes.truth if is_from_data(value) else bool
-            value = truth(value) if type(value) is torch.SymBool else float(value)
+            convert: Any = truth if type(value) is torch.SymBool else float
+            value = convert(value)
             self.guard_conditions()
         return value
 

@@ -222,7 +222,7 @@ class Recorder:
 
     def read_integer(self, scalar: FakeTensor, number: torch.SymInt) -> fx.Node:
         symbol = tracing_fakes.symbol_of(number)
-        arguments = (self.node_of(scalar), symbol.name, "", [])
+        arguments: tuple = (self.node_of(scalar), symbol.name, "", [])
         self._numbers[symbol] = self.add("call_function", data_ops.read_integer, arguments, {}, number, "read_integer")
         self.operations += 1
         self._tracer.touch()

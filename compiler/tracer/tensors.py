@@ -35,7 +35,6 @@ from compiler.tracer import (
     value_ops,
 )
 from compiler.tracer.breaks import Break
-from compiler.tracer.data_sizes import numbers_in
 from compiler.tracer.plain import call_pure, natively
 from compiler.tracer.registry import MODELS, model, model_each, register
 from compiler.tracer.selections import selection_in
@@ -259,11 +258,9 @@ class Tensors:
         may_have_changing_index = tracer.numbers.any_changing and name in ("getitem", "setitem")
         if may_have_changing_index and (found := changing_indices.rewrite(tracer, target, args)) is not Decline:
             return found
-        if name == "setitem" and tracer.data_sizes.any_read and numbers_in(args[2]):  # a row for each chosen place
-            written = data_sized_ops.record(tracer, name, args, kwargs, Break("size", "indexing with a mask"))
-            if written is not Decline:
-                return written
         try:
+            if tracer.data_sizes.any_read:
+                return data_sized_ops.record_given_sizes(tracer, target, args, kwargs, name)
             return tracer.recorder.record(target, args, kwargs, name)
         except Break as refusal:
             if refusal.kind not in ("value", "size", "op-error"):

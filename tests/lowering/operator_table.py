@@ -1,9 +1,11 @@
 """One operator of PyTorch's table `op_db`, compiled and compared with eager: values, strides, writes and gradients."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import random
+import re
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
@@ -121,7 +123,7 @@ def check_sizes_from_data(name, dtype, most_samples=None, seed=0):
     entry, outcome, draws = operators(dtype)[name], Outcome(), random.Random(seed)
     with warnings.catch_warnings(action="ignore"), mock.patch.object(table, "wrapper_set_seed", _call):
         samples = samples_of(entry, dtype)
-        numbers = [number for number, sample in enumerate(samples) if _long_sizes(sample)]
+        numbers = [number for number, sample in enumerate(samples) if _long_sizes(sample) and not _CRASHES.search(name)]
         for number in draws.sample(numbers, len(numbers))[:most_samples]:
             length = draws.choice(_long_sizes(samples[number]))
             mask = torch.ones(length, dtype=torch.bool)
@@ -130,7 +132,7 @@ def check_sizes_from_data(name, dtype, most_samples=None, seed=0):
             try:
                 for kept in sorted({length, 2, 1, 0}, reverse=True):
                     mask[kept:] = False
-                    _compare_or_fail_alike(name, function, fast, lambda at=number: [samples_of(entry, dtype)[at]])
+                    _compare_or_fail_alike(name, function, fast, samples[number])
             except compiler.GraphBreakError as error:
                 outcome.split = str(error)[:200].partition("\n")[0]
             except Exception as error:
@@ -145,6 +147,7 @@ def check_sizes_from_data(name, dtype, most_samples=None, seed=0):
     return outcome
 
 
+_CRASHES = re.compile("flash_attention_for_cpu|_segment_reduce")  # eager's own kernels do, on such sizes
 _FOLLOW_THE_DATA = ("misfit", "graph-raised")
 
 
@@ -169,7 +172,12 @@ def _on_selected(operator, mask, batch):
     ]
 
 
-def _compare_or_fail_alike(name, function, fast, new_samples):
+def _compare_or_fail_alike(name, function, fast, sample):
+    def new_samples():
+        fresh = copy.copy(sample)
+        fresh.input, fresh.args, fresh.kwargs = tree_map_only(torch.Tensor, _new_leaf, arguments_of(sample))
+        return [fresh]
+
     if _eager_accepts(function, *new_samples()):
         _compare(name, function, fast, new_samples(), new_samples(), new_samples())
     elif expected := _error_of(lambda *arguments: function([arguments]), *new_samples()):
@@ -177,6 +185,10 @@ def _compare_or_fail_alike(name, function, fast, new_samples):
         if isinstance(raised, compiler.GraphBreakError):
             raise raised
         assert type(raised) is type(expected), f"{raised!r:.80} in place of {expected!r:.120}"
+
+
+def _new_leaf(tensor):
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def check_errors(name, most_samples=None):

@@ -1,4 +1,4 @@
-"""`x[mask]` is no break if it is only reduced or written back. Any other use breaks at the line that selects."""
+"""`x[mask]` needs no length if it is only reduced or written back. For any other use, the graph counts."""
 
 import linecache
 import math
@@ -228,15 +228,27 @@ def positions_as_numbers(x, y, m):
     return torch.where(m)[0].sum() + x
 
 
-BROKEN = [
+COUNTED = [
     returned, counted, through_a_matmul, under_two_masks, written_under_a_changed_mask, masks_of_changed_data, in_pairs,
     with_a_tensor_of_that_length, first_of_them, alive_at_another_break, positions_as_numbers,
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("function", BROKEN)
-def test_any_other_use_breaks_where_the_selection_is_made(function):
+@pytest.mark.parametrize("function", COUNTED)
+def test_any_other_use_counts_the_places(function):
     report = compare(function, lambda: arguments(0.6))
+    assert_compiled(report)
+    assert counts_places(report)
+    assert all(row["kind"] == "explicit" for row in report.table("breaks"))
+
+
+def counts_places(report):
+    return any("read_integer" in row["op"] for row in report.table("nodes"))
+
+
+@pytest.mark.parametrize("function", COUNTED)
+def test_where_the_graph_cannot_count_the_break_is_at_the_selection(function):
+    report = compare(function, lambda: arguments(0.6), backend=lambda graph, inputs: graph.forward)
     assert_compiled(report)
     first = report.table("breaks")[0]
     line = linecache.getline(first["file"], first["line"])
@@ -291,9 +303,10 @@ def test_eagers_errors_are_kept():
         compare(function, lambda: arguments(0.6), backend="auto")
 
 
-def test_wide_rows_of_a_large_tensor_are_gathered_at_a_break():
+def test_wide_rows_of_a_large_tensor_are_gathered():
     report = compare(lambda x, m: x[m].exp().sum(1).amax(), lambda: (torch.ones(1024, 2048), torch.arange(1024) < 3))
-    assert reasons(report) == ["the size of the result of indexing with a mask depends on the data"]
+    assert_one_graph(report)
+    assert counts_places(report)
 
 
 STEPS = [

@@ -102,7 +102,8 @@ class _Writer:
         for symbol, formula in list(self._formulas.items()):
             if self._unread.isdisjoint(map(str, formula.free_symbols)):
                 kind_name = "float" if isinstance(symbol, Real) else "int"
-                self._lines.append(f"{symbol.name} = {kind_name}({formula_in_python(self._formulas.pop(symbol))})")
+                code = formula_in_python(self._formulas.pop(symbol), divides_by_zero=True)
+                self._lines.append(f"{symbol.name} = {kind_name}({code})")
 
     def _launch(self, launch: Launch) -> None:
         line = f"{launch.function}({', '.join(self._word(word, launch.takes_tensors) for word in launch.words)})"
@@ -139,10 +140,11 @@ class _Writer:
             self._compute_formulas()
             return
         used = self._host.used
+        doubt = ", may_differ=True" if any(may_be_zero(each.array.numel) for each in step.buffers) else ""
         for buffer in step.results:
             value = "returned" + "".join(f"[{index}]" for index in buffer.array.definition.path)  # type: ignore[union-attr]
             if buffer in used and not buffer.array.opaque:
-                value = f"conform({value}, {_layout(buffer.whole)}, {self._constant(buffer.dtype)})"
+                value = f"conform({value}, {_layout(buffer.whole)}, {self._constant(buffer.dtype)}{doubt})"
             if buffer in used and call.aliases and self._program.writes:
                 value = f"detached({value})"
             self._lines.append(f"{self._tensor(buffer)} = {value}")
