@@ -28,6 +28,7 @@ class DataShapes(ShapeEnv):
         super().__init__(**settings)
         self.integers: dict[sympy.Symbol, torch.SymInt] = {}  # in the order in which the graph reads them
         self.conditions: dict[sympy.Symbol, list[Any]] = {}
+        self._limits: dict[sympy.Symbol, Any] = {}
         self._usual: dict[sympy.Symbol, int] = {}
         self._examples: dict[sympy.Symbol, Any] | None = None
 
@@ -40,7 +41,8 @@ class DataShapes(ShapeEnv):
         if most is not None:
             limit = sympy.sympify(most) if type(most) is int else most.node.expr
             self.var_to_range[symbol] = ValueRanges(0, self.bound_sympy(limit).upper)
-            self.axioms.update(dict(self.get_implications(sympy.Le(symbol, limit, evaluate=False))))
+            self._limits[symbol] = sympy.Le(symbol, limit, evaluate=False)
+            self.axioms.update(dict(self.get_implications(self._limits[symbol])))
             largest = int(self.example_of(limit))
             self._usual[symbol] = max(largest // 2, min(largest, USUAL_NUMBER))
         self.integers[symbol], self.conditions[symbol], self._examples = number, [], None
@@ -51,6 +53,10 @@ class DataShapes(ShapeEnv):
 
     def integers_in(self, expression: Any) -> list[sympy.Symbol]:
         return [symbol for symbol in self.integers if symbol in expression.free_symbols]
+
+    def facts_of(self, symbol: sympy.Symbol) -> list[Any]:
+        """All that is known of an integer, besides its range, without knowing a later one."""
+        return [self._limits.get(symbol, sympy.true), *self.conditions[symbol]]
 
     def check_of(self, symbol: sympy.Symbol) -> tuple[str, list[sympy.Symbol]]:
         """The conditions on an integer, as the text of a function of it and of the other symbols, and those."""

@@ -1,5 +1,6 @@
 """Fake tensors and symbolic sizes, as the tracer makes and reads them."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -9,8 +10,10 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from compiler.bridge.alike_results import AlikeResults
 from compiler.bridge.data_shapes import DataShapes, Undecided
 from compiler.bridge.dispatcher import assumptions_of
+from compiler.bridge.expressions import integers_of
 from compiler.bridge.missing_checks import CHECKS
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
@@ -56,6 +59,7 @@ class _NotingWrites(CompleteFakeMode):
         super().__init__(allow_non_fake_inputs=False, allow_fallback_kernels=False)
         self.written: list[tuple[torch.Tensor, int]] | None = None  # with their versions before, while it is a list
         self.draws = 0  # the ops so far that may draw random numbers
+        self._alike = AlikeResults(self)
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if self.written is not None and isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
@@ -68,7 +72,8 @@ class _NotingWrites(CompleteFakeMode):
             with self:
                 CHECKS[func](*args, **(kwargs or {}))
         self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        return super().dispatch(func, types, args, kwargs)
+        compute = functools.partial(super().dispatch, func, types, args, kwargs)
+        return self._alike.run(func, args, kwargs or {}, compute) if integers_of(self.shape_env) else compute()
 
 
 class Fakes:
@@ -123,7 +128,7 @@ class Fakes:
         with torch.enable_grad():
             _NotALeaf.apply(fake, self._anchor)
 
-    def shapes(self) -> Any:
+    def _shapes(self) -> Any:
         """The ShapeEnv, made now if there is none."""
         if self.shape_env is None:
             self.mode.shape_env = DataShapes(
@@ -132,12 +137,16 @@ class Fakes:
             self.mode.static_shapes = False
         return self.shape_env
 
+    def integer(self, most: Any) -> torch.SymInt:
+        """A new integer that depends on data."""
+        return self._shapes().new_integer(most)
+
     def symbol(self, value: int | float, name: str, is_size: bool) -> Any:
         """A new SymInt or SymFloat. A size is at least 2; any other number can be anything."""
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        env, source = self.shapes(), ConstantSource(name)
+        env, source = self._shapes(), ConstantSource(name)
         create = env.create_symbol if is_size else env.create_unspecified_symbol
         symbol = create(value, source, DimDynamic.DYNAMIC)
         return (env.create_symfloatnode if type(value) is float else env.create_symintnode)(symbol, hint=value)

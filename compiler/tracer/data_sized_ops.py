@@ -86,7 +86,8 @@ class _Sizer:
         return self.tracer.recorder.record(data_ops.positions, (self.call(Tensor.detach, mask), count), {}, "nonzero")
 
     def columns(self, mask: FakeTensor) -> tuple:
-        return tuple(self.call(Tensor.unbind, self.positions(mask), 1))
+        found = self.positions(mask)
+        return tuple(self.call(Tensor.select, found, 1, dim) for dim in range(mask.ndim))
 
     def is_tracked(self, fake: FakeTensor) -> bool:
         return fake.requires_grad and self.tracer.recorder.modes.grad

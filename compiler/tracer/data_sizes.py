@@ -24,6 +24,7 @@ from compiler.tracer.sameness import key_of
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
+MOST_READS = 32  # in one graph; each expert of a mixture adds about 0.1 s to the compilation
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -89,12 +90,20 @@ class DataSizes:
             bet = sources.constant(tracer.settings.size_bet)
             holds = sources.attribute(bet, "holds", "each size that depends on data has been as assumed")
             tracer.outside.guard(Check.TRUE, holds, topic="data-size")
-        number = tracer.fakes.shapes().new_integer(most)
+        self._limit_reads()
+        number = tracer.fakes.integer(most)
         tracer.numbers.any_changing = True
         self._reads[tracing_fakes.symbol_of(number)] = _Read(
             tracer.recorder.read_integer(scalar, number), retraction, most is not None
         )
         return number
+
+    def _limit_reads(self) -> None:
+        """Too many come from a loop. With a break at that line, one small graph serves each turn."""
+        unsettled = [read for read in self._reads.values() if is_from_data(read.node.meta["val"])]
+        if len(unsettled) >= MOST_READS and not self._tracer.settings.fullgraph:
+            lines = [read.retraction.stop.location for read in unsettled]
+            raise self._given_up(unsettled[lines.index(max(lines, key=lines.count))])
 
     def truth(self, condition: torch.SymBool) -> bool:
         """For Python's own test. A count is taken to be neither 0 nor 1, and nothing is assumed of another integer."""

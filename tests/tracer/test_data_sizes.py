@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import compiler
+from compiler.tracer.data_sizes import MOST_READS
 from tests.programs import assert_compiled, assert_one_graph, assert_same, compare, compilations, outcome, reasons
 
 COUNTS = (5, 8, 2, 1, 0)
@@ -304,6 +305,18 @@ def test_attention_over_no_keys_is_left_to_eager():
         lambda x, m: F.scaled_dot_product_attention(x[None, None], *[x[m][None, None]] * 2), fullgraph=True
     )
     assert kinds(report, "uncompiled") == ["misfit"] and report.table("kernels")
+
+
+def test_a_line_that_reads_very_many_sizes_is_a_break_so_that_one_graph_serves_each_turn():
+    def function(x, m):
+        for turn in range(MOST_READS + 1):
+            x = x + x[m.roll(turn)].sort(0).values.sum()
+        return x
+
+    report = agreeing(function, counts=(5,), grad=False, backend="eager")
+    assert_compiled(report)
+    assert [(row["kind"], row["count"]) for row in report.table("breaks")] == [("size", MOST_READS + 1)]
+    assert_one_graph(agreeing(function, counts=(5,), grad=False, backend="eager", fullgraph=True))
 
 
 def test_a_selection_crosses_another_break():
