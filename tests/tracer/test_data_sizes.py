@@ -440,8 +440,9 @@ STEPS = [
     "{a}.sort(0).values", "{a}.gather(0, {a}.argsort(0))", "{a} * len({b})", "{a}.expand(2, *{a}.shape)",
     "{a}.unsqueeze(1) - {a}", "{a}.norm(dim=0)", "{a}.masked_fill({a} < 0, 1)", "{a}.tril()", "{a}.new_ones(len({b}))",
     "{a}[1:].add_(1)", "{a}.t().contiguous().mul_(2)", "{a}.reshape(-1).add_(1)", "{a}[:1].zero_()",
-    "{a}.view(-1)", "{a} * {a}.is_contiguous()", "{a}[1:] - {a}[:-1]", "{a}.var(0)", "{a}.flatten().mul_(2)", "{a}[2:4]",
-    "{a}[{a}.new_zeros(len({a}), dtype=torch.int64)]", "{a}[:1].sum()", "{a} - {a}.mean(0)", "{a}[:1] * {a}",
+    "{a}.view(-1)", "{a} * {a}.is_contiguous()", "{a}[1:] - {a}[:-1]", "{a}.var(0)", "{a}.flatten().mul_(2)",
+    "{a}[2:4]", "{a}[{a}.new_zeros(len({a}), dtype=torch.int64)]", "{a}[:1].sum()", "{a} - {a}.mean(0)",
+    "{a}[:1] * {a}",
 ]  # fmt: skip
 
 

@@ -1,8 +1,12 @@
 """One module against eager: results, gradients, arguments and attributes after each of two calls."""
 
 import contextlib
+import functools
 import math
+import sys
+import types
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -52,7 +56,8 @@ def _widened(value):
 def observe(name, recipe, training, wide=False, **options):
     """All that two calls leave behind, whether they drew random numbers, and the callable. Eager if no options."""
     module, facts, draws = recipes.build(name, recipe).train(training), {}, False
-    module = module.double() if wide else module
+    for part in module.double().modules() if wide else ():
+        vars(part).update({key: _widened(value) for key, value in vars(part).items() if torch.is_tensor(value)})
     target = compiler.compile(module, **options) if options else module
     for call in (1, 2):
         args = recipes.arguments(recipe, call)
@@ -60,7 +65,7 @@ def observe(name, recipe, training, wide=False, **options):
         leaves = [arg for arg in args if training and isinstance(arg, torch.Tensor) and arg.is_floating_point()]
         args = [arg.requires_grad_().clone() if any(arg is leaf for leaf in leaves) else arg for arg in args]
         state, seen = torch.get_rng_state(), {}
-        with torch.set_grad_enabled(training), _default_dtype(torch.float64 if wide else torch.float32):
+        with torch.set_grad_enabled(training), _in_float64(module) if wide else contextlib.nullcontext():
             _flatten(target(*args), f"call {call}: result", facts, seen)
             draws |= not torch.equal(state, torch.get_rng_state())
             results = [item for _, item in seen.values() if isinstance(item, torch.Tensor) and item.requires_grad]
@@ -77,12 +82,25 @@ def _weights_like(result):
 
 
 @contextlib.contextmanager
-def _default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
+def _in_float64(module):
+    """Code that asks for float32 by name gets float64 too, or its rounding would be in both runs."""
+    packages = {type(part).__module__.partition(".")[0] for part in module.modules()} - {"torch"}
+    files = [file for name, file in sys.modules.items() if name.partition(".")[0] in packages]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.Tensor, "float", torch.Tensor.double))
+        for file in files:
+            if vars(file).get("torch") is torch:
+                stack.enter_context(mock.patch.object(file, "torch", _wide_torch()))
+        stack.callback(torch.set_default_dtype, torch.float32)
+        torch.set_default_dtype(torch.float64)
         yield
-    finally:
-        torch.set_default_dtype(torch.float32)
+
+
+@functools.cache
+def _wide_torch():
+    wide = types.ModuleType("torch")
+    vars(wide).update(vars(torch), float32=torch.float64, float=torch.float64, FloatTensor=torch.DoubleTensor)
+    return wide
 
 
 def difference(got, want, exact=None, values=True):
