@@ -78,9 +78,10 @@ opinfo: $(READY)  ## PyTorch's table of operators against eager, values and grad
 	$(BIN)/python -m tests.sweeps.opinfo $(ARGS)
 
 .PHONY: fuzz
-fuzz: $(READY)  ## 2,000 random programs: eager against the reference evaluator and the C++
+fuzz: $(READY)  ## Random programs: eager against the reference evaluator and the C++
 	CASES=2000 $(BIN)/python -m pytest -n 2 tests/schedule/test_random_graphs.py tests/schedule/test_forms_for_large_tensors.py \
 		tests/schedule/test_reshaped_conditions.py
+	DATA_SIZE_PROGRAMS=700 $(BIN)/python -m pytest tests/tracer/test_data_sizes.py -k random_programs
 
 .PHONY: gpu-check
 gpu-check: $(READY)  ## With no GPU: build every workload's kernels, and those of the Triton tests, for four chips

@@ -41,8 +41,8 @@ def bounds(term: Any, sibling: Any) -> tuple[float, float]:
 
 def without_floor_of_one(term: Any) -> Any:
     """`term`, with `size` for each factor `Max(1, size)`."""
-    if term.is_Mul:
-        return sympy.Mul(*map(without_floor_of_one, term.args))
+    if term.is_Mul or term.is_Pow:
+        return term.func(*map(without_floor_of_one, term.args))
     if isinstance(term, Max | sympy.Max) and len(term.args) == 2 and term.args[0] == 1:
         return term.args[1]
     return term

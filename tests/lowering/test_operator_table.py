@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.lowering.operator_table import check_errors, check_operator, operators
+from tests.lowering.operator_table import check_errors, check_operator, check_sizes_from_data, operators
 
 SLICE = {torch.float32: 30, torch.bfloat16: 8, torch.float64: 4, torch.int64: 8, torch.bool: 4}
 DOCUMENTED_BREAKS = ("value in Python", "depends on the data", "replaces a tensor's memory")
@@ -26,6 +26,12 @@ def test_values_strides_and_gradients_agree(name, dtype):
 )
 def test_an_op_and_its_gradient_need_no_library(name):
     assert check_operator(name, torch.float32, most_samples=3).is_generated
+
+
+@pytest.mark.parametrize("name", ["cat", "cumsum", "logsumexp", "matmul", "var_mean"])
+def test_one_graph_serves_sizes_that_a_mask_decides(name):
+    outcome = check_sizes_from_data(name, torch.float32, most_samples=1)
+    assert outcome.samples and not outcome.fault and not outcome.split
 
 
 @pytest.mark.parametrize(

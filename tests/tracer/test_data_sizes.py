@@ -95,6 +95,12 @@ def attended(x, m):
 
 
 @whole
+def squared(x, m):
+    cube = (x[m] @ x[m].t()).expand(len(x[m]), -1, -1).sin()
+    return cube @ cube
+
+
+@whole
 def best_first(x, m):
     kept = x[m]
     return kept[kept[:, 0].argsort(descending=True)][:3], kept[-2:] * 2, kept[: min(len(kept), 4)] + 1
