@@ -33,7 +33,7 @@ from tests.sweeps.modules.judge import judge, judge_stock
 ONE_GRAPH_SHARE = 0.98
 HELD_OUT_SHARE = 1 / 3
 SECONDS_TO_GUESS, SECONDS_TO_JUDGE = 3, 60  # of CPU time
-MOST_MEMORY = 6 << 30  # bytes of data in one worker
+MOST_MEMORY = 4 << 30  # bytes of data in one worker
 
 
 def in_child(work):

@@ -81,12 +81,26 @@ def seed_all(seed):
     numpy.random.seed(seed)
 
 
+def _stopping_giants():
+    """Some classes have billions of parameters by default, and would fill the machine before they could be counted."""
+    made = 0
+
+    def count(module, name, weight):
+        nonlocal made
+        made += 0 if nn.parameter.is_lazy(weight) else weight.numel()
+        if made > 10 * MOST_PARAMETERS:  # leaves room for those that are shared or thrown away
+            raise MemoryError("not a small module")
+
+    return nn.modules.module.register_module_parameter_registration_hook(count)
+
+
 def build(name, recipe):
     """The same module every time. Its weights are disturbed, since zeros and ones would hide mistakes."""
     seed_all(0)
     torch.use_deterministic_algorithms(True, warn_only=True)  # uninitialised memory is then NaN
     try:
-        module = load(name)(**{key: evaluate(text) for key, text in recipe["build"].items()})
+        with _stopping_giants():
+            module = load(name)(**{key: evaluate(text) for key, text in recipe["build"].items()})
     finally:
         torch.use_deterministic_algorithms(False)
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
