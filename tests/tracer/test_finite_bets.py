@@ -74,8 +74,13 @@ def test_after_a_break():
 
 
 def test_the_number_of_finite_values_is_not_assumed():
-    report = compare(lambda x: x * x.isfinite().sum().item(), lambda: (torch.tensor([1, math.inf, 3]),))
-    assert [row["kind"] for row in report.table("breaks")] == ["value"]
+    def function(x):
+        return x * x.isfinite().sum().item()
+
+    fast = compiler.compile(function, fullgraph=True)
+    for values in ([1.0, 2, 3], [1, math.inf, 3], [math.nan, -math.inf, 3]):
+        assert_same(fast(torch.tensor(values)), function(torch.tensor(values)))
+    assert_one_graph(compiler.report(fast))
 
 
 def test_a_custom_op_before_the_test_runs_once():
