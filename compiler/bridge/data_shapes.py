@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.solve import try_solve
@@ -21,6 +22,10 @@ USUAL_NUMBER = 64  # kernels are tuned for this value of an integer, or for half
 
 class Undecided(GuardOnDataDependentSymNode):
     """The answer to `cond` depends on the data."""
+
+
+# FakeTensorMode logs a traceback for each op that fails. This failure is ours alone, and becomes a break.
+fake_tensor.log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], Undecided)))
 
 
 class DataShapes(ShapeEnv):

@@ -27,6 +27,7 @@ from compiler.tracer.values import (
     C_METHODS,
     Opaque,
     TracedGenerator,
+    UnreadText,
     Variable,
     is_mutable_class,
     is_singleton,
@@ -60,6 +61,8 @@ class Classes:
         """The attribute as the first class of the MRO that has it holds it, or NULL."""
         key = (id(kind), name)
         if key not in self._found:
+            if kind is UnreadText:
+                raise Break("value", "formatting")
             if is_mutable_class(kind) and not issubclass(kind, torch.Tensor):
                 outside = self._tracer.outside
                 order = outside.sources.attribute(outside.sources.constant(kind), "__mro__")

@@ -179,6 +179,8 @@ def _dereference(tracer: Tracer, reference: Any) -> Any:
 
 @model(sum)
 def _sum(tracer: Tracer, iterable: Any, /, start: Any = 0) -> Any:
+    if tracer.type_of(start) in (str, bytes):
+        return call_pure(sum, tracer, (), start)  # CPython refuses to sum these
     if not iteration.is_container(iterable):
         return tracer.interpret(standins.sum_lazily, (iterable, start), {})
     items = tracer.items_of(iterable)

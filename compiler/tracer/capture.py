@@ -223,6 +223,7 @@ def capture(start: Call | list[Frame], settings: Settings) -> Capture:
             try:
                 result, stop = _trace(tracer, start)
                 tracer.draws.check_outcomes()
+                tracer.texts.check_all_discarded()
                 if isinstance(stop, Break) and stop.retraction and stop.retraction.may_count:
                     raise stop.retraction
                 if tracer.is_stale:

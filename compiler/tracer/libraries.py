@@ -286,6 +286,10 @@ def _log(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> None:
         _defer(tracer, function, args, dict(kwargs), 1)
     elif tracer.call(logging.Logger.isEnabledFor, logger, _LEVELS[function.__name__]):
         raise Break("output", "logging a tensor or an object")
+    else:
+        tracer.texts.discard(args)
+        if not is_method:  # even then it gives the root logger a handler
+            _defer(tracer, function, ("",), {}, 1)
 
 
 def _use_python_version(module: ModuleType) -> None:

@@ -18,7 +18,17 @@ from compiler.tracer import arrays, dicts, sequences, standins
 from compiler.tracer.breaks import Break
 from compiler.tracer.plain import NotPlain, as_index, call_pure, natively, plain
 from compiler.tracer.registry import methods, model, model_each
-from compiler.tracer.values import SCALARS, Decline, Identity, Opaque, Variable, is_constant, is_deferred, is_value
+from compiler.tracer.values import (
+    SCALARS,
+    Decline,
+    Identity,
+    Opaque,
+    UnreadText,
+    Variable,
+    is_constant,
+    is_deferred,
+    is_value,
+)
 
 if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
@@ -71,6 +81,10 @@ def binary(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
     left_kind, right_kind = type(left), type(right)
     if left_kind in SCALARS and right_kind in SCALARS:
         return natively(function, left, right)
+    joins = function is operator.add and (left_kind is UnreadText or right_kind is UnreadText)
+    fills = function is operator.mod and left_kind is str
+    if (joins or fills) and (text := tracer.texts.make(function, left, right)):
+        return text
     if is_deferred(left) or is_deferred(right):
         return tracer.tensors.record(function, (left, right), {}, function.__name__)
     if left_kind is FakeTensor or right_kind is FakeTensor:
@@ -162,7 +176,7 @@ def _in_place(function: Any, tracer: Tracer, left: Any, right: Any) -> Any:
         return tracer.recorder.record(function, (left, right), {})
     if kind is numpy.ndarray:
         return tracer.call_special(left, f"__{function.__name__}__", right)
-    if kind not in SCALARS and not _is_simple(left) and kind is not Opaque:
+    if kind not in SCALARS and not _is_simple(left) and kind not in (Opaque, UnreadText):
         result = _attempt(tracer, left, f"__{function.__name__}__", right)
         if result is not NotImplemented:
             return result
@@ -326,6 +340,8 @@ def _unordered(tracer: Tracer, left: Any, right: Any) -> Any:
 @model_each(str, repr, ascii, format)
 def _to_text(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     value: Any = args[0] if args else ""
+    if type(value) in (FakeTensor, UnreadText) and (text := tracer.texts.make(function, *args, **kwargs)):
+        return text
     kind = tracer.type_of(value)
     if kind is str and len(args) == 1 and function in (str, format):
         return value
@@ -359,7 +375,7 @@ def _exception_text(function: Any, tracer: Tracer, exception: BaseException) -> 
 
 @model(operations.build_string)
 def _build_string(tracer: Tracer, *pieces: Any) -> Any:
-    return call_pure(operations.build_string, tracer, *pieces)
+    return tracer.texts.make(operations.build_string, *pieces) or call_pure(operations.build_string, tracer, *pieces)
 
 
 @model(str.join)

@@ -33,6 +33,7 @@ from compiler.tracer.values import (
     Identity,
     Opaque,
     TracedGenerator,
+    UnreadText,
     is_constant,
     is_deferred,
     is_mutable_class,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__doc__", "__module__")
 _EXCEPTION_FIELDS = ("args", "__cause__", "__context__", "__suppress_context__")
+_COSTLY_TO_KEEP = (FakeTensor, Opaque, UnreadText, numpy.ndarray)
 _FILLED = (
     object,
     list,
@@ -87,6 +89,8 @@ class Rebuilder:
             return self._output(value)
         if is_deferred(value):
             raise value.origin.retraction
+        if kind is UnreadText:
+            raise value.retraction
         if kind is TracedGenerator:
             return self._generator(value)
         if kind is Frame:
@@ -263,7 +267,7 @@ class Rebuilder:
     def _is_needed(self, frame: Frame, slot: int) -> bool:
         """A tensor that nothing will read again need not leave the graph."""
         value = frame.locals[slot]
-        if type(value) not in (FakeTensor, Opaque, numpy.ndarray) or id(value) in self._tracer.outside.known:
+        if type(value) not in _COSTLY_TO_KEEP or id(value) in self._tracer.outside.known:
             return True
         # A frame that waits for a call may yet go to the handler around that call.
         handler = frame.current.handler

@@ -53,7 +53,8 @@ from compiler.tracer.profile import Profile
 from compiler.tracer.recorder import Recorder
 from compiler.tracer.selections import Selections
 from compiler.tracer.tensors import Tensors
-from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, Variable
+from compiler.tracer.texts import Texts
+from compiler.tracer.values import C_METHODS, Identity, Opaque, TracedGenerator, UnreadText, Variable
 
 _REGISTERED_ON_IMPORT = (
     autograd,
@@ -133,6 +134,7 @@ class Tracer(Machine):
         self.draws = Draws(self)
         self.selections = Selections(self)
         self.data_sizes = DataSizes(self)
+        self.texts = Texts(self)
         self.arrays = Arrays(self)
         self.modes = ModeState(self)
         self.lookup = self.classes.lookup
@@ -170,7 +172,8 @@ class Tracer(Machine):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.outside, self.recorder, self.copies, self.late_reads, self.draws, self.data_sizes, self):
+        parts = (self.outside, self.recorder, self.copies, self.late_reads, self.draws, self.data_sizes, self.texts)
+        for part in (*parts, self):
             vars(part).clear()
 
     def touch(self) -> None:
@@ -320,6 +323,8 @@ class Tracer(Machine):
             return type(value.value)
         if kind is Opaque:
             return value.kind
+        if kind is UnreadText:
+            raise value.retraction
         return types.GeneratorType if kind is TracedGenerator else int
 
     def is_tensor(self, value: Any) -> bool:
@@ -411,4 +416,4 @@ def is_internal_file(file: str) -> bool:
     return file.startswith(_COMPILER)
 
 
-_DISGUISED = frozenset({FakeTensor, Variable, torch.SymInt, Opaque, TracedGenerator, Identity})
+_DISGUISED = frozenset({FakeTensor, Variable, torch.SymInt, Opaque, TracedGenerator, Identity, UnreadText})

@@ -57,6 +57,13 @@ def is_deferred(value: Any) -> bool:
     return type(value) is Opaque and isinstance(value.origin, Deferred)
 
 
+@dataclass(eq=False)
+class UnreadText:
+    """A string that shows a tensor's values. If it is ever read, `retraction` puts a break where it was made."""
+
+    retraction: Retraction
+
+
 class Identity:
     """The result of `id(target)`, whose number is not known until the call runs."""
 

@@ -179,12 +179,30 @@ def _compare_or_fail_alike(name, function, fast, sample):
         return [fresh]
 
     if _eager_accepts(function, *new_samples()):
-        _compare(name, function, fast, new_samples(), new_samples(), new_samples())
+        try:
+            _compare(name, function, fast, new_samples(), new_samples(), new_samples())
+        except AssertionError:
+            if not _gives_unset_memory(lambda: function([arguments_of(*new_samples())])):
+                raise
     elif expected := _error_of(lambda *arguments: function([arguments]), *new_samples()):
         raised = _error_of(lambda *arguments: fast([arguments]), *new_samples())
         if isinstance(raised, compiler.GraphBreakError):
             raise raised
         assert type(raised) is type(expected), f"{raised!r:.80} in place of {expected!r:.120}"
+
+
+def _gives_unset_memory(run):
+    """Eager does on some sizes, as when a circular pad crops all that it would copy. Its results then mean nothing."""
+
+    def count_nans():
+        return sum(int(tensor.isnan().sum()) for tensor in tensors_in(run()))
+
+    usual = count_nans()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # new memory is then NaN
+    try:
+        return count_nans() > usual
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _new_leaf(tensor):

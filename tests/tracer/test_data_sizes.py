@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import logging
 import os
 import random
 
@@ -341,6 +342,18 @@ def test_a_graph_that_could_only_run_op_by_op_breaks_instead():
     assert_compiled(report)
     assert kinds(report, "breaks") == ["size"]
     assert all(row["kernels"] is not None for row in report.table("graphs"))
+
+
+def test_a_backward_that_needs_the_size_breaks_and_logs_no_traceback(caplog, monkeypatch):
+    def function(x, mask, places):
+        return F.fractional_max_pool2d(x[:, mask], 2, output_size=2, _random_samples=places[:, mask])
+
+    def make():
+        return torch.randn(2, 3, 6, 6, requires_grad=True), torch.tensor([True, False, True]), torch.rand(2, 3, 2)
+
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
+    assert set(kinds(compare(function, make, backend="auto"), "breaks")) == {"size"}
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_a_size_after_a_custom_op_is_a_break_since_eager_would_repeat_the_op():

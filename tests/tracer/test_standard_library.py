@@ -134,6 +134,7 @@ def test_is_one_graph(function):
 FAILING = (
     "(1,).index(2)", "[1].index(2)", "[1].remove(2)", "collections.deque().index(2)", "{}.popitem()", "max([])",
     "min(iter([]))", "reversed(1)", "dict([1])", "isinstance(1, 1)", "1 in object()", "1 + 'a'", "len(1)",
+    "sum(['a'], '')",
 )  # fmt: skip
 
 
