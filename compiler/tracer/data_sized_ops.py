@@ -31,6 +31,8 @@ _VIEW_IF_POSSIBLE = frozenset({"contiguous", "reshape", "reshape_as", "flatten",
 def record(tracer: Tracer, name: str, args: Sequence[Any], kwargs: dict[str, Any], refusal: Break) -> Any:
     """The op's result, or Decline."""
     rewrite = _REWRITES.get(name)
+    if name == "arange" and _counts_from_zero(*args):
+        args = args[1:2] or args
     if rewrite is None or not (args and type(args[0]) is FakeTensor and tracer.data_sizes.are_allowed()):
         return Decline
     try:
@@ -201,6 +203,23 @@ def _one_hot(sizer: _Sizer, tensor: FakeTensor, num_classes: Any = -1) -> Any:
     return sizer.call(torch.nn.functional.one_hot, tensor, largest + 1)
 
 
+def _counts_from_zero(start: Any = None, end: Any = None, *step: Any) -> bool:
+    return all(type(each) is int for each in (start, *step)) and (start, *step) in ((0,), (0, 1))
+
+
+def _arange(sizer: _Sizer, end: FakeTensor, *, dtype: Any = None, device: Any = None) -> Any:
+    """Up to a float, as when lengths have been through a division."""
+    dtype = dtype or sizer.call(torch.get_default_dtype)
+    if end.ndim or not end.is_floating_point() or end.requires_grad or dtype not in (torch.float32, torch.float64):
+        return Decline
+    return sizer.call(torch.arange, sizer.length(sizer.call(_steps_below, end)), dtype=dtype, device=device)
+
+
+def _steps_below(end: Tensor) -> Tensor:
+    """Or -1, which fails the read, where eager refuses the bound."""
+    return torch.where((end >= 0) & (end.double() < 2**53), end.ceil(), -1).long()
+
+
 _REWRITES: dict[str, Callable[..., Any]] = {
     "nonzero": _nonzero,
     "argwhere": lambda sizer, input: _nonzero(sizer, input),
@@ -213,4 +232,5 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "bincount": _bincount,
     "repeat_interleave": _repeat_interleave,
     "one_hot": _one_hot,
+    "arange": _arange,
 }

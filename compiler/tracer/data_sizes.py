@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from compiler.tracer.tracer import Tracer
 
 MOST_READS = 32  # in one graph; each expert of a mixture adds about 0.1 s to the compilation
+LONGEST_LIST = 16  # from `tolist`; sympy takes seconds over the sum or the largest of twice as many
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -67,6 +68,16 @@ class DataSizes:
     def integer(self, scalar: FakeTensor, refusal: Break, most: Any = None) -> Any:
         """The value of a tensor for which `can_read` holds. With `most`, it is a count that is sure to be in range."""
         return self._once(("integer", key_of(self._tracer.recorder, scalar)), lambda: scalar, refusal, most)
+
+    def integers(self, tensor: FakeTensor, refusal: Break) -> Any:
+        """What `tolist` gives, for a few integers. A length that changes would be a recompile each time."""
+        is_few = all(type(size) is int for size in tensor.shape) and tensor.numel() <= LONGEST_LIST
+        if not (is_few and tensor.dtype in _INTEGERS and self.are_allowed()):
+            raise refusal
+        if not tensor.ndim:
+            return self.integer(tensor, refusal)
+        rows = [self._tracer.call(torch.Tensor.select, tensor, 0, row) for row in range(tensor.size(0))]
+        return [self.integers(row, refusal) for row in rows]
 
     def count(self, mask: FakeTensor, refusal: Break) -> Any:
         """The number of elements that are not zero."""

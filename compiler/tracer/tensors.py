@@ -207,6 +207,11 @@ class Tensors:
             raise refusal
         return natively(reader, torch.tensor(truth, dtype=fake.dtype, device="cpu"))
 
+    def as_list(self, fake: FakeTensor) -> Any:
+        if (known := known_values.constant_value(self._tracer, fake)) is not None:
+            return natively(known.tolist)
+        return self._tracer.data_sizes.integers(fake, Break("value", "tolist()"))
+
     def truth(self, fake: FakeTensor) -> bool:
         if (truth := draws.certain_truth(self._tracer, fake)) is not None:
             return truth
@@ -329,7 +334,7 @@ def _call_method(name: str, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any
     if name == "item":
         return tracer.tensors.read(torch.Tensor.item, args[0])
     if name == "tolist":
-        return natively(tracer.tensors.value_of(args[0], "tolist()").tolist)
+        return tracer.tensors.as_list(args[0])
     if name == "numpy" and not args[0].requires_grad:
         return tracer.arrays.of_tensor(args[0], "numpy()")
     return tracer.tensors.call(name, name, args, kwargs)

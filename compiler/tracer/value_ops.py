@@ -88,9 +88,11 @@ def record_with_integers(
 
 def extreme_of(tracer: Tracer, name: str, args: Sequence[Any]) -> Any:
     """Python's `max(lengths)` or `min(len(boxes), 100)`, with no branch on the data. Else Decline."""
-    if len(args) > 1 and any(map(is_from_data, args)) and all(tracer.type_of(arg) is int for arg in args):
+    is_list = tracer.data_sizes.any_read and len(args) == 1 and type(args[0]) in (list, tuple)
+    numbers = tracer.items_of(args[0]) if is_list else args if len(args) > 1 else ()
+    if any(map(is_from_data, numbers)) and all(tracer.type_of(number) is int for number in numbers):
         pick = torch.sym_min if name == "min" else torch.sym_max
-        return tracer.numbers.simplify(functools.reduce(pick, map(tracer.numbers.for_size, args)))
+        return tracer.numbers.simplify(functools.reduce(pick, map(tracer.numbers.for_size, numbers)))
     vector = args[0] if len(args) == 1 else None
     if type(vector) is not FakeTensor or vector.ndim != 1 or vector.dtype not in _INDICES or tracer.recorder.in_region:
         return Decline

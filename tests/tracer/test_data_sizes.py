@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import compiler
-from compiler.tracer.data_sizes import MOST_READS
+from compiler.tracer.data_sizes import LONGEST_LIST, MOST_READS
 from tests.programs import assert_compiled, assert_one_graph, assert_same, compare, compilations, outcome, reasons
 
 COUNTS = (5, 8, 2, 1, 0)
@@ -66,6 +66,25 @@ def returned(x, m):
 @whole
 def positions(x, m):
     return (m[:, None] & (x > 0)).nonzero(), torch.where(m), torch.argwhere(m * 0.5)
+
+
+@whole
+def split_by_a_list(x, m):
+    sizes = torch.stack([m.sum(), (~m).sum()]).tolist()
+    return [part.sin() * number for number, part in enumerate(x.split(sizes))], sum(sizes), x[: m.sum().tolist()] * 2
+
+
+@whole
+def masked_by_a_list(x, m):
+    (lengths,) = m.view(1, 4, 2).sum(2).tolist()
+    steps = torch.arange(int(max(lengths))).expand(len(lengths), -1)
+    return x[:4, : max(lengths)].masked_fill(steps >= steps.new(lengths)[:, None], 0), min(lengths)
+
+
+@whole
+def up_to_a_float(x, m):
+    end = m.sum() / 2
+    return x.sum() * torch.arange(end), torch.arange(0, end, 1), torch.arange(0, end.half(), dtype=torch.float64)
 
 
 @whole
@@ -335,6 +354,33 @@ def test_a_selection_crosses_another_break():
     report = agreeing(function, counts=(5, 3, 4))
     assert_compiled(report)
     assert kinds(report, "breaks") == ["explicit"]
+
+
+@pytest.mark.parametrize("end", [-0.5, -3.0, float("nan"), float("inf")])
+def test_a_range_up_to_a_float_that_eager_refuses(end):
+    makers = [lambda value=value: (torch.tensor(value),) for value in (2.5, end, 3.0)]
+    report = compare(lambda end: torch.arange(end * 1).sin(), *makers, fullgraph=True, backend="auto")
+    assert compilations(report) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, m: (x + 1, m.long().tolist()),
+        lambda x, m: [row * 2 for row, flag in zip(x, m.long().tolist()) if flag],
+        lambda x, m: x * sum(m.tolist()),
+        lambda x, m: x * sum(m.long().repeat(LONGEST_LIST).tolist()),
+    ],
+)
+def test_a_list_that_is_long_or_for_python_is_a_break(function):
+    report = agreeing(function, counts=(5, 2))
+    assert reasons(report) == ["tolist() needs a tensor's value in Python"]
+    assert_compiled(report)
+
+
+def test_a_list_whose_length_changes_is_a_break():
+    report = agreeing(lambda x, m: x * sum(m.long().tolist()), counts=(3,), rows=(4, 5))
+    assert reasons(report) == ["tolist() needs a tensor's value in Python"]
 
 
 def test_a_graph_that_could_only_run_op_by_op_breaks_instead():
