@@ -81,7 +81,19 @@ def run_forward(function: Any, context: FunctionContext, args: tuple) -> Any:
 
 def without_grad(function: Any, context: FunctionContext, args: tuple) -> Any:
     with torch.no_grad():
-        return run_forward(function, context, args)
+        results = run_forward(function, context, args)
+        if type(results) is tuple:
+            return tuple([_handed_back(result, context, args) for result in results])
+        return _handed_back(results, context, args)
+
+
+def _handed_back(result: Any, context: FunctionContext, args: tuple) -> Any:
+    """A Function gives another name for an argument that it returns, unless it has marked it as written."""
+    if not (isinstance(result, torch.Tensor) and any(result is arg for arg in args)):
+        return result
+    if result.requires_grad:
+        return result.detach()
+    return result if any(result is tensor for tensor in context.dirty) else result.view_as(result)
 
 
 @stands_for(tracing_names.GROUP_TENSORS)

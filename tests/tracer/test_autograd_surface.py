@@ -240,3 +240,29 @@ def test_lazy_layers_are_one_graph_with_eagers_weights(dynamic):
     fast, *got = called(lambda model: compiler.compile(model, fullgraph=True, dynamic=dynamic))
     assert_same(got, list(called(lambda model: model)[1:]))
     assert_one_graph(compiler.report(fast))
+
+
+class Unchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, written):
+        if written:
+            ctx.mark_dirty(x.add_(1))
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.parametrize(("requires_grad", "written"), [(False, False), (True, False), (False, True)])
+def test_a_function_that_returns_its_argument_without_grad(requires_grad, written):
+    def program(x):
+        with torch.no_grad():
+            result = Unchanged.apply(x, written)
+            return result, result is x, result.requires_grad, x + 1
+
+    assert_one_graph(compare(program, lambda: (torch.ones(3, requires_grad=requires_grad),)))
+    x = torch.ones(3, requires_grad=requires_grad)
+    result = compiler.compile(program, fullgraph=True)(x)[0]
+    assert (result is x) == written
+    assert result.data_ptr() == x.data_ptr()
