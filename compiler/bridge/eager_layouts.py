@@ -6,8 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor
+
+from compiler.bridge.expressions import expression_key
+from compiler.bridge.unit_strides import with_unit_strides
 
 Rule = Callable[[Tensor, Sequence[Any]], Tensor]
+
+
+def _in_format(result: Tensor, memory_format: torch.memory_format) -> Tensor:
+    """`contiguous` alone would leave the strides of dimensions of size 1 as they are."""
+    if not result.is_cpu:
+        return result
+    if 1 in map(expression_key, result.shape):
+        return torch.empty_like(result, memory_format=memory_format)
+    return result.contiguous(memory_format=memory_format)
 
 
 def _as_in_a_product(result: Tensor, args: Sequence[Any]) -> Tensor:
@@ -20,11 +33,15 @@ def _as_in_a_product(result: Tensor, args: Sequence[Any]) -> Tensor:
 
 def _in_the_inputs_format(result: Tensor, args: Sequence[Any]) -> Tensor:
     """Channels-last if the input is nearest to that, and otherwise contiguous."""
-    return result.contiguous(memory_format=suggest_memory_format(args[0])) if result.is_cpu else result
+    return _in_format(result, suggest_memory_format(args[0]))
 
 
 def _batch_normalised(result: Tensor, args: Sequence[Any]) -> Tensor:
-    return result.contiguous() if result.is_cpu and args[0].is_contiguous() else _in_the_inputs_format(result, args)
+    formats = (torch.contiguous_format, torch.channels_last_3d, torch.channels_last) if result.is_cpu else ()
+    for memory_format in formats:
+        if args[0].is_contiguous(memory_format=memory_format):
+            return _in_format(result, memory_format)
+    return _in_the_inputs_format(result, args)
 
 
 def _rolled(result: Tensor, args: Sequence[Any]) -> Tensor:
@@ -39,7 +56,7 @@ def _rolled(result: Tensor, args: Sequence[Any]) -> Tensor:
 
 
 def _contiguous(result: Tensor, args: Sequence[Any]) -> Tensor:
-    return result.contiguous() if result.is_cpu else result
+    return _in_format(result, torch.contiguous_format)
 
 
 _BINARY = (
@@ -50,17 +67,34 @@ _BATCH_NORMS = (
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats", "_batch_norm_with_update"),
     *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
 )
+_UPSAMPLINGS = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (2, 3)),
+    *(f"upsample_{kind}" for kind in ("bilinear2d", "bicubic2d", "trilinear3d")),
+)
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_BINARY, _as_in_a_product),
     **dict.fromkeys(_BATCH_NORMS, _batch_normalised),
     **dict.fromkeys(("native_group_norm", "channel_shuffle"), _in_the_inputs_format),
     **{f"{kind}_pad{rank}d": _in_the_inputs_format for kind in ("reflection", "replication") for rank in (2, 3)},
     **dict.fromkeys(("nll_loss2d_forward", "normal.Tensor_float", "normal.Tensor_Tensor"), _contiguous),
+    **dict.fromkeys(("masked_fill.Scalar", "masked_fill.Tensor", "pow.Scalar"), _contiguous),
+    **dict.fromkeys(("native_layer_norm", "log_sigmoid_forward", "rrelu_with_noise"), _contiguous),
+    **dict.fromkeys(_UPSAMPLINGS, _in_the_inputs_format),
     "roll": _rolled,
 }
-LAYOUT_RULES = {f"aten::{name}": rule for name, rule in _RULES.items()}
+_RULES_BY_NAME = {f"aten::{name}": rule for name, rule in _RULES.items()}
 
 
-def in_eager_layout(rule: Rule, result: Any, args: Sequence[Any]) -> Any:
+def in_eager_layout(op: Any, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Of several results, only the first is concerned."""
-    return rule(result, args) if isinstance(result, Tensor) else (rule(result[0], args), *result[1:])
+    if isinstance(result, tuple) and result:
+        first = in_eager_layout(op, result[0], args, kwargs)
+        return result if first is result[0] else (first, *result[1:])
+    if not isinstance(result, FakeTensor):
+        return result
+    if rule := _RULES_BY_NAME.get(op.name()):
+        with result.fake_mode:
+            result = rule(result, args)
+        if rule is not _as_in_a_product:
+            return result
+    return with_unit_strides(op, result, args, kwargs)

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import (
 )
 
 from compiler.bridge.data_rules import DATA_RULES
-from compiler.bridge.eager_layouts import LAYOUT_RULES, in_eager_layout
+from compiler.bridge.eager_layouts import in_eager_layout
 from compiler.bridge.expressions import integers_of
 
 
@@ -96,12 +96,7 @@ class CompleteFakeMode(FakeTensorMode):
     """Has the missing results, and lays out all as eager does."""
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = self._result(func, types, args, kwargs)
-        rule = LAYOUT_RULES.get(func.name())
-        if rule is None or result is NotImplemented or not isinstance(args[0], FakeTensor):
-            return result
-        with self:
-            return in_eager_layout(rule, result, args)
+        return in_eager_layout(func, self._result(func, types, args, kwargs), args, kwargs or {})
 
     def _result(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """An op with a rule here becomes a library call, so the real kernel still checks the arguments."""
