@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import (
 
 from compiler.bridge.data_rules import DATA_RULES
 from compiler.bridge.eager_layouts import in_eager_layout
-from compiler.bridge.expressions import integers_of
+from compiler.bridge.expressions import expression_key, integers_of
 
 
 def _like_input(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -71,11 +71,16 @@ def _upsampling_gradient(grad: Tensor, resized: Sequence[Any], shape: Sequence[A
     return grad.new_empty(shape)
 
 
+def _is_split_of_nothing(x: Tensor, length: Any, dim: int = 0) -> bool:
+    return x.dim() > 0 and expression_key(x.size(dim)) == 0 and length > 0
+
+
 # torch's own fake kernels for these take no symbolic size.
 _UPSAMPLING_GRADIENTS = {
     *(f"aten::{kind}{rank}d_backward" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 3)),
     *(f"aten::upsample_{kind}_backward" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
 }
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::multi_margin_loss_backward": _like_input,
     "aten::multilabel_margin_loss_backward": _like_input,
@@ -96,7 +101,11 @@ class CompleteFakeMode(FakeTensorMode):
     """Has the missing results, and lays out all as eager does."""
 
     def dispatch(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return in_eager_layout(func, self._result(func, types, args, kwargs), args, kwargs or {})
+        result = self._result(func, types, args, kwargs)
+        if func is _CPU_ATTENTION and result is not NotImplemented and result[0].dtype is torch.float64:
+            with self:  # torch 2.11's fake kernel makes the log-sum-exp float32
+                result = result[0], result[1].double()
+        return in_eager_layout(func, result, args, kwargs or {})
 
     def _result(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """An op with a rule here becomes a library call, so the real kernel still checks the arguments."""
@@ -107,6 +116,8 @@ class CompleteFakeMode(FakeTensorMode):
             with self:
                 if (found := DATA_RULES[func.name()](*args, **(kwargs or {}))) is not NotImplemented:
                     return found
+        if func is torch.ops.aten.split.Tensor and _is_split_of_nothing(*args):  # torch 2.11's fake kernel raises
+            return super().dispatch(torch.ops.aten.split_with_sizes.default, types, (args[0], [0], *args[2:]), {})
         try:
             return super().dispatch(func, types, args, kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):

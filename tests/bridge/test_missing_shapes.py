@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 import compiler
 from compiler.bridge.missing_shapes import CompleteFakeMode
 
+attention = torch._scaled_dot_product_flash_attention_for_cpu
+
 
 def gradient_of(loss):
     return lambda x: torch.autograd.grad(loss(x.requires_grad_()).sum(), x)
@@ -15,6 +17,8 @@ def gradient_of(loss):
 
 CASES = {
     "geqrf": lambda x: torch.geqrf(x.expand(2, 4, 3)),
+    "split of nothing": lambda x: (x[:0].split(2), x[:, :0].split(2, -1)),
+    "float64 attention": lambda x: attention(*[x.double().repeat(2, 3, 1, 1)] * 3),
     "histogram": lambda x: (torch.histogram(x, 5), torch.histogram(x, torch.arange(4.0))),
     "histogramdd": lambda x: (torch.histogramdd(x, [2, 3, 4]), torch.histogramdd(x, [torch.arange(3.0)] * 3)),
     "multi_margin_loss": gradient_of(lambda x: F.multi_margin_loss(x, torch.zeros(4, dtype=torch.int64))),
