@@ -113,7 +113,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("view", "_unsafe_view"), _viewed),
     **dict.fromkeys(("clone", "hardtanh", "nan_to_num", "flip", "_prelu_kernel"), _like_the_input),
     **dict.fromkeys(("deg2rad", "rad2deg", "_conj_physical"), _like_the_input),
-    "hardswish": _elementwise,
+    **dict.fromkeys(("hardswish", "leaky_relu"), _elementwise),  # not tagged as pointwise in every torch
     **{f"{kind}_like": _like_the_input for kind in ("empty", "zeros", "ones", "full", "rand", "randn")},
 }
 
