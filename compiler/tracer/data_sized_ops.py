@@ -111,6 +111,8 @@ def _index(function: Any, sizer: _Sizer, source: FakeTensor, key: Any, *value: A
 
 
 def _masked_select(sizer: _Sizer, input: FakeTensor, mask: Any) -> Any:
+    if type(mask) is FakeTensor and not mask.ndim:
+        mask = sizer.call(Tensor.unsqueeze, mask, 0)
     if not is_mask(mask) or mask.device != input.device:
         return Decline
     if not sizer.tracer.equal(input.shape, mask.shape):

@@ -59,6 +59,11 @@ def kinds(report, table):
 
 
 @whole
+def selected_by_one_flag(x, m):
+    return x.masked_select(m[0]) * 2, x[0, 0].masked_select(m[1])
+
+
+@whole
 def returned(x, m):
     return x[m].sin(), x[:, m[:6]], x.masked_select(m[:, None]), len(x[m]) + 1
 
