@@ -1,12 +1,17 @@
-"""`generate` of a pretrained language model, beside eager: decoding, a long prompt, and the first call.
+"""`generate` of a pretrained language model, beside its peers: decoding, a long prompt, and the first call.
 
 The model is downloaded on first use.
 """
 
+import copy
 import itertools
 import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +19,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import compiler
+from benchmarks import llama_cpp
 from benchmarks.turns import seconds_of
 from compiler.toolchain.timing import memory_bandwidth
 from tests.agreement import assert_agrees
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 32, 512
+PREFILLS = 3
 
 
 class Clock:
@@ -36,28 +43,49 @@ class Clock:
 
 
 @torch.no_grad()
-def measure(weights: str, seconds: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A row for decoding and a row for prefill. `weights` is a float dtype's name, or "int8"."""
+def measure(weights: str, seconds: float, against_inductor: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Rows for the first call, decoding and prefill. `weights` is a float dtype's name, or "int8"."""
     model = _load(weights)
     models = {"eager": model, "ours": compiler.compile(model)}
+    if against_inductor:  # which takes minutes to compile
+        models["inductor"] = copy.copy(model)
+        models["inductor"].forward = torch.compile(model.forward)
     _token_seconds(model, new_tokens=2)  # which pages the weights in
-    first = seconds_of(lambda: _token_seconds(models["ours"]))
-    gaps: dict[str, list[float]] = {name: [] for name in models}
-    deadline = time.perf_counter() + seconds
-    while not gaps["ours"] or time.perf_counter() < deadline:
-        for name in ("ours", "eager", "ours"):
-            gaps[name] += _token_seconds(models[name])[1:]
-    rates = {name: 1 / statistics.median(each) for name, each in gaps.items()}
-    read = sum(_stored(layer).nbytes for layer in model.modules() if isinstance(layer, nn.Linear))
-    bandwidth = memory_bandwidth(budget_seconds=3)
-    decoding = {"weights": weights, **{f"{name} tokens/s": rate for name, rate in rates.items()}}
-    decoding |= {"vs eager": rates["ours"] / rates["eager"], "MB a token": read / 1e6, "GB/s to read": bandwidth / 1e9}
-    decoding |= {"% of bandwidth": 100 * read * rates["ours"] / bandwidth, "first call s": first}
+    first = {name: seconds_of(partial(_token_seconds, each)) for name, each in models.items() if name != "eager"}
+    yield "first generate", _row(weights, first, "s", lambda time: time)
+    yield "decoding", _decoding(weights, models, seconds)
 
-    ours, eager, again = (_token_seconds(models[name], PREFILL_TOKENS, 1)[0] for name in ("ours", "eager", "ours"))
-    ours = min(ours, again)  # the first compiled for the new length
+    def prefill(name: str) -> float:
+        return _token_seconds(models[name], PREFILL_TOKENS, 1)[0]
+
+    # The first call of each compiles for the new length.
+    times = {name: min(prefill(name) for _ in range(1 if name == "eager" else PREFILLS)) for name in models}
     _check(models["ours"], model)
-    return decoding, {"weights": weights, "eager ms": 1e3 * eager, "ours ms": 1e3 * ours, "vs eager": eager / ours}
+    yield "prefill", _row(weights, times, "ms", lambda time: 1e3 * time)
+
+
+def _decoding(weights: str, models: dict[str, Any], seconds: float) -> dict[str, Any]:
+    runs = {name: lambda each=each: _token_seconds(each)[1:] for name, each in models.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        if weights == "int8" and llama_cpp.is_installed():
+            llama_cpp.write_q8_0(_load("float32"), path := Path(folder, "model.gguf"))
+            runs["llama.cpp"] = partial(llama_cpp.token_seconds, path, PROMPT_TOKENS, NEW_TOKENS)
+        gaps: dict[str, list[float]] = {name: [] for name in runs}
+        deadline = time.perf_counter() + seconds
+        while not gaps["ours"] or time.perf_counter() < deadline:
+            for name in (turn for peer in runs if peer != "ours" for turn in ("ours", peer, "ours")):
+                gaps[name] += runs[name]()
+    times = {name: statistics.median(each) for name, each in gaps.items()}
+    read = sum(_stored(layer).nbytes for layer in models["eager"].modules() if isinstance(layer, nn.Linear))
+    bandwidth = memory_bandwidth(budget_seconds=3)
+    row = _row(weights, times, "tokens/s", lambda time: 1 / time)
+    row |= {"MB a token": read / 1e6, "GB/s to read": bandwidth / 1e9}
+    return row | {"% of bandwidth": 100 * read / times["ours"] / bandwidth}
+
+
+def _row(weights: str, times: dict[str, float], unit: str, in_unit: Callable[[float], float]) -> dict[str, Any]:
+    row = {"weights": weights, **{f"{name} {unit}": in_unit(time) for name, time in times.items()}}
+    return row | {f"vs {name}": time / times["ours"] for name, time in times.items() if name != "ours"}
 
 
 def _load(weights: str) -> nn.Module:

@@ -1,6 +1,7 @@
 """The compilers that are compared, and their disk caches."""
 
-import io
+import functools
+import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -36,35 +37,57 @@ def ours(case: Case, **options: Any) -> Callable:
 
 
 def inductor(case: Case, freeze: bool = False) -> Callable:
-    function = torch.compile(case.function, dynamic=False)
+    function = torch.compile(case.function, dynamic=None if case.later_args else False)
     if freeze:
         with torch._inductor.config.patch(freezing=True):  # Dynamo reads the setting too, so not an option
-            function(*case.args)
+            case.step(function)()
     return function
 
 
-def onnx_runtime(case: Case) -> Callable | None:
-    """None if ONNX Runtime, which the `bench` extra installs, is absent."""
-    try:
-        import onnxruntime
-    except ImportError:
-        return None
+def onnx_runtimes(case: Case) -> dict[str, Callable]:
+    """Those that are installed, each with the case as an ONNX model."""
+    installed = {name: load for name, load in _ONNX_RUNTIMES.items() if importlib.util.find_spec(name)}
+    model = functools.cache(lambda: _as_onnx(case))
+    return {name: load(model()) for name, load in installed.items()}
 
+
+def _as_onnx(case: Case) -> bytes:
     class Whole(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.parts = torch.nn.ModuleList(case.modules)
 
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return case.function(x)
+        def forward(self, *args: torch.Tensor) -> torch.Tensor:
+            return case.function(*args)
 
-    model = io.BytesIO()
-    model.write(
-        torch.onnx.export(Whole().eval(), case.args, dynamo=True, verbose=False).model_proto.SerializeToString()
+    changing = tuple(
+        {dim: torch.export.Dim.DYNAMIC for dim in range(len(calls[0].shape)) if len({x.shape[dim] for x in calls}) > 1}
+        for calls in zip(case.args, *case.later_args)
     )
+    program = torch.onnx.export(Whole().eval(), case.args, dynamo=True, verbose=False, dynamic_shapes=(changing,))
+    return program.model_proto.SerializeToString()
+
+
+def _onnx_runtime(model: bytes) -> Callable:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or its idle threads slow the next turn
-    session = onnxruntime.InferenceSession(model.getvalue(), settings, providers=["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
+    session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *args: torch.from_numpy(session.run(None, {name: x.numpy() for name, x in zip(names, args)})[0])
+
+
+def _openvino(model: bytes) -> Callable:
+    import openvino
+
+    core = openvino.Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    settings["ENABLE_CPU_PINNING"] = False  # or this thread stays on one core for the other contenders too
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda *args: torch.from_numpy(request.infer([x.numpy() for x in args], share_outputs=True)[0])
+
+
+_ONNX_RUNTIMES = {"onnxruntime": _onnx_runtime, "openvino": _openvino}

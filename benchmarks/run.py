@@ -14,10 +14,18 @@ import torch
 
 from benchmarks import breaks, decoding, exported, fresh_process, multiprocess, overhead, peers, scaling, speed
 from benchmarks.cases import WORKLOADS, Case
+from benchmarks.pretrained import PRETRAINED
 from benchmarks.tables import Table
-from benchmarks.workloads import INFERENCE, KERNELS, TRAINING
+from benchmarks.workloads import AUTOCAST, INFERENCE, KERNELS, TRAINING
 
-FAMILIES = {"kernels": KERNELS, "inference": INFERENCE, "training": TRAINING}
+FAMILIES = {"kernels": KERNELS, "inference": INFERENCE, "pretrained": PRETRAINED}
+FAMILIES |= {"training": TRAINING, "autocast": AUTOCAST}
+# The sections that measure a family's workloads in another way.
+FURTHER = {
+    "kernels": ("dynamic",),
+    "inference": ("frozen", "exported", "dynamic", "overhead"),
+    "pretrained": ("frozen",),
+}
 WEIGHTS = ("float32", "bfloat16", "float16", "int8")
 SECTIONS = (*FAMILIES, "warm", "frozen", "exported", "dynamic", "overhead", "breaks", "scaling", "generate")
 
@@ -69,25 +77,9 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
     peers.use_caches(caches / "warm-up")
     peers.warm_up(device)
     for family, workloads in FAMILIES.items():
-        for name in (name for name in workloads if name in arguments.only):
-            case = Case.build(name, device)
-            peers.use_caches(caches / name)
-            with case.mode():
-                if family in sections:
-                    yield from zip((family, f"{family} first call"), speed.against_inductor(case, seconds))
-                if family in sections and "warm" in sections:
-                    # Inductor's probes of the machine belong to warm caches too.
-                    shutil.copytree(caches / "warm-up" / "inductor", caches / name / "inductor", dirs_exist_ok=True)
-                    yield from zip(("first call with warm caches", "peak memory"), fresh_process.measure(name, device))
-                if "frozen" in sections and name in INFERENCE:
-                    peers.use_caches(caches / name)
-                    yield "frozen inference", speed.frozen(case, seconds)
-                if "exported" in sections and name in INFERENCE and device == "cpu":
-                    yield "exported libraries", exported.against_frozen(case, seconds)
-                if "dynamic" in sections and not case.trains:
-                    yield "dynamic shapes", speed.dynamic(case, seconds)
-                if "overhead" in sections and name in INFERENCE:
-                    yield "guards", overhead.guards(case, seconds)
+        if wanted := {family, *FURTHER.get(family, ())} & set(sections):
+            for name in (name for name in workloads if name in arguments.only):
+                yield from _measure_workload(name, family, wanted, arguments, caches)
     if "overhead" in sections:
         yield "a tiny call", overhead.tiny_call(device, seconds)
     if "breaks" in sections:
@@ -97,7 +89,31 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
     if "generate" in sections and device == "cpu":
         for weights in arguments.weights:
             peers.use_caches(caches / f"generate-{weights}")
-            yield from zip(("decoding", "prefill"), decoding.measure(weights, seconds))
+            yield from decoding.measure(weights, seconds, against_inductor=weights == "bfloat16")
+
+
+def _measure_workload(
+    name: str, family: str, sections: set[str], arguments: argparse.Namespace, caches: Path
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    device, seconds = arguments.device, arguments.seconds
+    case = Case.build(name, device)
+    peers.use_caches(caches / name)
+    with case.mode():
+        if family in sections:
+            yield from zip((family, f"{family} first call"), speed.against_inductor(case, seconds))
+        if family in sections and "warm" in arguments.sections:
+            # Inductor's probes of the machine belong to warm caches too.
+            shutil.copytree(caches / "warm-up" / "inductor", caches / name / "inductor", dirs_exist_ok=True)
+            yield from zip(("first call with warm caches", "peak memory"), fresh_process.measure(name, device))
+        if "frozen" in sections:
+            peers.use_caches(caches / name)
+            yield f"frozen {family}", speed.frozen(case, seconds)
+        if "exported" in sections and device == "cpu":
+            yield "exported libraries", exported.against_frozen(case, seconds)
+        if "dynamic" in sections:
+            yield "dynamic shapes", speed.dynamic(case, seconds)
+        if "overhead" in sections:
+            yield "guards", overhead.guards(case, seconds)
 
 
 def _measure_ranks(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -40,15 +40,15 @@ def against_inductor(case: Case, seconds: float) -> tuple[dict[str, Any], dict[s
 
 def frozen(case: Case, seconds: float) -> dict[str, Any]:
     functions = {"inductor": peers.inductor(case, freeze=True), "ours": peers.ours(case, freeze=True)}
-    if case.args[0].is_cpu and (runtime := peers.onnx_runtime(case)):
-        functions["onnxruntime"] = runtime
+    if case.args[0].is_cpu:
+        functions |= peers.onnx_runtimes(case)
     _check(case, functions["ours"])
     times = by_turns({name: case.step(function) for name, function in functions.items()}, seconds)
     best = min(time for name, time in times.items() if name != "ours")
     return {
         "model": case.name,
         **{f"{name} ms": 1e3 * t for name, t in times.items()},
-        "vs the better": best / times["ours"],
+        "vs the best": best / times["ours"],
     }
 
 
