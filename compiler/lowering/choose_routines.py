@@ -23,7 +23,6 @@ from compiler.lowering.routines import (
     Depthwise,
     FilterGradient,
     Matmul,
-    ThinAttention,
     WideningMatmul,
 )
 from compiler.lowering.widening import HALF_DTYPES, Weight, narrow_weight
@@ -65,6 +64,8 @@ def choose_routines(graph: fx.Graph, stored: Collection[str] = (), native: Colle
 
 def _has_usable_tensors(node: fx.Node, choose: Callable[..., None]) -> bool:
     tensors = _tensors(node)
+    if choose is _attention and len(node.args) > 5:  # the backward op, whose logsumexp is always float32
+        tensors = [each for each in tensors if each is not node.args[5]]
     dtypes = (torch.float32, *HALF_DTYPES) if choose in (_matmul, _attention) else (torch.float32,)
     is_alike = any(all(is_plain(each, [dtype]) for each in tensors) for dtype in dtypes)
     return is_alike and not any(map(_is_empty, tensors))
@@ -221,10 +222,9 @@ def _convolution_operands(function: str, window: dict[str, Any], image: fx.Node,
 def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
     query, key, value = (given[name].meta["val"] for name in ("query", "key", "value"))
     mask = given["attn_mask"]
-    routine = _attention_routine(node, given)
-    # The lengths of a cache's keys and of its values are separate symbols. The thin routine compares them as it runs.
-    alike = 2 if isinstance(routine, ThinAttention) else 3
-    fits = same_numbers(key.shape[:alike], value.shape[:alike]) and same_numbers(query.shape[:1], key.shape[:1])
+    routine = _attention_routine(plan, node, given)
+    # The lengths of a cache's keys and of its values are separate symbols. The routines compare them as they run.
+    fits = same_numbers(key.shape[:2], value.shape[:2]) and same_numbers(query.shape[:1], key.shape[:1])
     if mask is not None:
         fits &= mask.meta["val"].dim() in (2, 4) and same_numbers(mask.meta["val"].shape[-1:], key.shape[2:3])
     has_rows = all(result.dim() == 3 or _equals(result.stride(-1), 1) for result in node.meta["val"])
@@ -238,11 +238,11 @@ def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
         plan.nodes[node] = Request(routine, node, arguments)
 
 
-def _attention_routine(node: fx.Node, given: dict[str, Any]) -> Attention | None:
+def _attention_routine(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> Attention | None:
     query, is_backward = given["query"].meta["val"], "grad_out" in given
     if _at_most(query.shape[2], FEWEST_QUERIES - 1):
-        return None if is_backward or given["is_causal"] else ThinAttention("thin_attention", node.target)
-    if query.dtype != torch.float32:
+        return None if is_backward or given["is_causal"] else Attention("thin_attention", node.target)
+    if query.dtype in plan.native:
         return None
     return Attention("attention_backward" if is_backward else "attention", node.target)
 

@@ -124,10 +124,6 @@ class Attention(Routine):
         return self.replaces(**arguments)
 
 
-class ThinAttention(Attention):
-    """Of one or two queries, and never causal."""
-
-
 def _finish(
     sums: Tensor,
     channel_dim: int,
@@ -159,7 +155,7 @@ _DESCRIPTIONS = {
     "depthwise": "a float32 depthwise convolution",
     "wide_depthwise": "a float32 depthwise convolution",
     "filter_gradient": "the gradient of a float32 convolution's filters",
-    "attention": "float32 attention",
+    "attention": "attention",
     "thin_attention": "attention of one or two queries",
-    "attention_backward": "the gradient of float32 attention",
+    "attention_backward": "the gradient of attention",
 }

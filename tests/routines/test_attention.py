@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import compiler
+from compiler.codegen.routines.builds import natively_multiplied
 from tests.agreement import assert_agrees
 
 forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-LENGTHS = [1, 5, 16, 24, 25, 65, 130]
+LENGTHS = [1, 5, 16, 24, 25, 65, 130, 300]
+OUR_DTYPES = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each not in natively_multiplied()]
 
 
 def heads(rng, batch, count, length, size, dtype=torch.float32):
@@ -19,15 +21,16 @@ def heads(rng, batch, count, length, size, dtype=torch.float32):
 
 def test_attention_and_its_gradients(rng, checked):
     batch, key_heads, sharing = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 1, 2])
-    queries, keys, size = rng.choice(LENGTHS[1:]), rng.choice(LENGTHS), rng.choice([1, 8, 20, 64, 80])
-    query, gradient = (heads(rng, batch, key_heads * sharing, queries, size) for _ in range(2))
-    key, value = (heads(rng, batch, key_heads, keys, size) for _ in range(2))
+    queries, keys, size = rng.choice(LENGTHS[1:]), rng.choice(LENGTHS), rng.choice([1, 8, 20, 64, 80, 150])
+    dtype = rng.choice([torch.float32, *OUR_DTYPES])
+    query, gradient = (heads(rng, batch, key_heads * sharing, queries, size, dtype) for _ in range(2))
+    key, value = (heads(rng, batch, key_heads, keys, size, dtype) for _ in range(2))
     causal, scale = rng.random() < 0.4, rng.choice([None, 0.1, -0.1])
     scale = scale and (abs(scale) if causal else scale)  # eager scales after its causal mask, so that gives NaN
     masks = []
     if not causal and rng.random() < 0.7:
         shape = rng.choice([(queries, keys), (batch, 1, 1, keys), (1, key_heads * sharing, queries, keys)])
-        masks = [torch.randn(shape).masked_fill(torch.rand(shape) < 0.3, -math.inf)]
+        masks = [torch.randn(shape, dtype=dtype).masked_fill(torch.rand(shape) < 0.3, -math.inf)]
 
     def both(gradient, query, key, value, mask=None):
         results = forward(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)

@@ -18,7 +18,6 @@ from compiler.lowering.routines import (
     FilterGradient,
     Matmul,
     Routine,
-    ThinAttention,
     WideningMatmul,
     stages_of,
 )
@@ -48,7 +47,7 @@ def _matmul(given: dict[str, Any], output: Region) -> list[Word]:
     left, right, panels = given["left"], given["right"], given["panels"]
     batches = output.shape[0] if len(output.shape) == 3 else 1
     sizes = [batches, *left.shape[-2:], output.shape[-1]]
-    operands = [*_strided(output, 3), *_strided(left, 3), *_strided(panels or right, 3)]
+    operands = [*_typed(output, 3), *_typed(left, 3), *_typed(panels or right, 3)]
     return [*sizes, *operands, int(panels is not None), *_epilogue(given)]
 
 
@@ -104,29 +103,16 @@ def _convolution_shape(given: dict[str, Any], image: Region, output: Region, fil
 
 
 def _attention(given: dict[str, Any], *results: Region) -> list[Word]:
-    query, key, value = given["query"], given["key"], given["value"]
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     is_backward = "grad_out" in given
     output, logsumexp = (given["out"], given["logsumexp"]) if is_backward else results
-    words = _attention_sizes(query, key, value)
+    words: list[Word] = [*query.shape[:2], key.shape[1], query.shape[2], *key.shape[2:], *value.shape[:1:-1]]
     for heads in (query, key, value, output):
-        words += _strided(heads, 4)
-    words += [*_strided(logsumexp, 3), 1, *_broadcast(given["attn_mask"]), int(given["is_causal"]), _scale(given)]
-    for heads in (given["grad_out"], *results) if is_backward else ():
-        words += _strided(heads, 4)
-    return words
-
-
-def _thin_attention(given: dict[str, Any], output: Region, logsumexp: Region) -> list[Word]:
-    operands, mask = [given[name] for name in ("query", "key", "value")], given["attn_mask"]
-    words = _attention_sizes(*operands)
-    for heads in (*operands, output):
         words += _typed(heads, 4)
-    mask_element = 0 if mask is None else ELEMENTS.index(mask.buffer.dtype)
-    return [*words, *_strided(logsumexp, 3), *_broadcast(mask), mask_element, _scale(given), given["value"].shape[2]]
-
-
-def _attention_sizes(query: Region, key: Region, value: Region) -> list[Word]:
-    return [*query.shape[:2], key.shape[1], query.shape[2], *key.shape[2:], value.shape[3]]
+    words += [*_strided(logsumexp, 3), *_broadcast(mask), int(given["is_causal"]), _scale(given)]
+    for heads in (given["grad_out"], *results) if is_backward else ():
+        words += _typed(heads, 4)
+    return words
 
 
 def _scale(given: dict[str, Any]) -> Real | float:
@@ -163,9 +149,9 @@ def _images(region: Region) -> list[Word]:
 
 def _broadcast(mask: Region | None) -> list[Word]:
     if mask is None:
-        return [NULL, 0, 0, 0, 0]
+        return [NULL, 0, 0, 0, 0, 0]
     strides = tuple(0 if size == 1 else stride for size, stride in zip(mask.shape, mask.strides))
-    return _strided(Region(mask.buffer, mask.shape, strides, mask.offset), 4)
+    return _typed(Region(mask.buffer, mask.shape, strides, mask.offset), 4)
 
 
 _WORDS: dict[type, Callable[..., list[Word]]] = {
@@ -175,5 +161,4 @@ _WORDS: dict[type, Callable[..., list[Word]]] = {
     Depthwise: _depthwise,
     FilterGradient: _filter_gradient,
     Attention: _attention,
-    ThinAttention: _thin_attention,
 }

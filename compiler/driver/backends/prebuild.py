@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from compiler.codegen.routines.builds import routines_are_used, start_routines
+from compiler.codegen.routines.builds import natively_multiplied, routines_are_used, start_routines
 from compiler.driver.backends.protocol import OpObserver
 from compiler.lowering.choose_routines import FEWEST_QUERIES, MOST_DOT_ROWS, depthwise_function
 from compiler.lowering.widening import HALF_DTYPES
@@ -53,7 +53,7 @@ def _for_attention(args: Sequence[Value], result: torch.Tensor) -> list[str]:
         return []
     if type(queries) is int and queries < FEWEST_QUERIES:
         return ["thin_attention"]
-    return ["attention"] if result.dtype == torch.float32 else []
+    return [] if result.dtype in natively_multiplied() else ["attention"]
 
 
 _Guess = Callable[[Sequence[Value], torch.Tensor], list[str]]

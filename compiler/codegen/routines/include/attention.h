@@ -1,83 +1,129 @@
-// softmax(query . key^T * scale + mask) . value, a block of queries at a time, so that the scores stay in the cache.
-// A query that sees no key gives zeros, as in eager.
-// Needs: heads.h
+// softmax(query . key^T * scale + mask) . value. A block of queries meets one block of keys after another, and what it
+// has summed is rescaled whenever a larger score turns up. A query that sees no key gives zeros, as in eager.
+// Needs: scores.h
 
 namespace ce {
 
-constexpr long query_block = 4 * tile_rows;
+constexpr long most_queries = 256, fewest_shared_queries = 64;  // that share one copy of a block of keys
 
-// Turns each row into exp(score - its largest), up to `columns`, and gives the largest and the sum of each.
-// The rows' maxima are all found first: each ends in a chain of shuffles that the next row's work can then hide.
-CE_OUT_OF_LINE void exponentiate(const AttentionArguments& of, long batch, long head, Range queries, float* scores,
-                                 long stride, long columns, float* largest, float* sums) {
-  const Vec scale = splat(of.scale());
-  const auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
-  for (long r = 0; r < queries.size(); ++r) {
-    const long seen = of.keys_seen_by(queries.begin + r);
-    const float* mask = mask_row(of, batch, head, queries.begin + r);
-    Vec most = splat(-infinity);
-    for (long key = 0; key < seen; key += lanes) {
-      const Vec x = masked_scores(scores + r * stride, mask, key, seen, scale);
-      store(scores + r * stride + key, x);
-      most = larger(x, most);
+class Attention {
+ public:
+  CE_INLINE Attention(const AttentionArguments& of, long query_block, float* memory)
+      : of(of), parts{memory}, strips(parts.take(ceil_div(query_block, panel_columns) * strip_rows, panel_columns)) {}
+
+  CE_INLINE long floats() const { return parts.floats; }
+
+  // The padding of the blocks is multiplied too, and a denormal left there would be slow.
+  CE_INLINE void clear_blocks() const { clear(row_of(keys, 0), scores.data - keys.data); }
+
+  CE_INLINE void attend(long batch, long head, Range queries) const {
+    const long key_head = head / (of.heads / of.key_heads), seen = of.keys_seen_by(queries.end - 1);
+    const long block = round_up(even_block(seen, most_keys), tile_rows);
+    for (long first = queries.begin; first < queries.end; first += panel_columns)
+      start(strip_at(queries, first), batch, head);
+    for (long key = 0; key < seen; key += block) {
+      const long count = min(block, seen - key);
+      of.key.of(batch, key_head).from(key, 0).widen(row_of(keys, 0), keys.row_stride, count, of.key_size);
+      of.value.of(batch, key_head).from(key, 0).widen(row_of(values, 0), values.row_stride, count, of.value_size);
+      for (long first = queries.begin; first < queries.end; first += panel_columns) {
+        const Strip strip = strip_at(queries, first);
+        const Range own{key, min(key + count, of.keys_seen_by(strip.queries.end - 1))};
+        if (own.size() > 0) add(strip, batch, head, own);
+      }
     }
-    most = across_lanes(most, larger);
-    largest[r] = most[0] == -infinity ? 0 : most[0];
+    for (long first = queries.begin; first < queries.end; first += panel_columns)
+      finish(strip_at(queries, first), batch, head);
   }
-  for (long r = 0; r < queries.size(); ++r) {
-    const long seen = of.keys_seen_by(queries.begin + r);
-    float* const row = scores + r * stride;
-    const Vec most = splat(largest[r]);
-    Vec sum{};
-    long key = 0;
-    for (; key < seen; key += lanes) {
-      const Vec x = exp(load(row + key) - most);
-      store(row + key, x);
-      sum += x;
+
+ private:
+  // A panel of queries, each in a column.
+  struct Strip {
+    Range queries;
+    float *largest, *total;
+    Matrix scaled, sums;
+  };
+
+  CE_INLINE Strip strip_at(Range block, long first) const {
+    const Matrix own = strips.from((first - block.begin) / panel_columns * strip_rows, 0);
+    const Range queries{first, min(first + panel_columns, block.end)};
+    return {queries, row_of(own, 0), row_of(own, 1), own.from(2, 0), own.from(2 + of.key_size, 0)};
+  }
+
+  CE_INLINE void start(const Strip& strip, long batch, long head) const {
+    const long count = strip.queries.size();
+    widen_transposed(strip.scaled, of.query.of(batch, head).from(strip.queries.begin, 0), count, of.key_size, spare);
+    scale_columns(strip.scaled, of.key_size, count, nullptr, of.scale());
+    for (long i = 0; i < count; i += lanes) store(strip.largest + i, splat(-infinity)), store(strip.total + i, Vec{});
+    if (of.keys_seen_by(0) == 0) clear(row_of(strip.sums, 0), of.value_size * panel_columns);
+  }
+
+  CE_INLINE void add(const Strip& strip, long batch, long head, Range own) const {
+    const long count = own.size();
+    find_scores(of, batch, head, strip.queries, own, scores, keys, strip.scaled, spare);
+    alignas(64) float kept[panel_columns];
+    for (long i = 0; i < strip.queries.size(); i += lanes) {
+      float *const first = row_of(scores, 0) + i, *const end = first + count * panel_columns;
+      const Vec before = load(strip.largest + i);
+      Vec largest = larger(load(end - panel_columns), before);
+      for (const float* at = first; at + panel_columns < end; at += 2 * panel_columns)
+        largest = larger(larger(load(at), load(at + panel_columns)), largest);
+      store(strip.largest + i, largest);
+      largest = largest == -infinity ? Vec{} : largest;
+      Vec total{};
+      for (float* at = first; at < end; at += panel_columns) {
+        const Vec weight = weight_of(load(at) - largest);
+        store(at, weight);
+        total += weight;
+      }
+      store(kept + i, weight_of(before - largest));
+      store(strip.total + i, multiply_add(load(strip.total + i), load(kept + i), total));
     }
-    for (; key < columns; key += lanes) store(row + key, Vec{});
-    sums[r] = sum_of_lanes(sum);
+    multiply_padded<false>(strip.sums, values.transposed(), scores, of.value_size, count, strip.queries.size(),
+                           own.begin ? kept : nullptr);
   }
-}
+
+  CE_INLINE void finish(const Strip& strip, long batch, long head) const {
+    const long count = strip.queries.size();
+    for (long i = 0; i < count; ++i) {
+      const bool is_blind = strip.total[i] == 0;
+      of.logsumexp(batch, head, strip.queries.begin + i) =
+          is_blind ? 0 : strip.largest[i] + __builtin_logf(strip.total[i]);
+      strip.total[i] = is_blind ? 1 : 1 / strip.total[i];
+    }
+    scale_columns(strip.sums, of.value_size, count, strip.total);
+    store_transposed(of.output.of(batch, head).from(strip.queries.begin, 0), strip.sums, count, of.value_size, spare);
+  }
+
+  const AttentionArguments& of;
+  Parts parts;
+  const long strip_rows = 2 + of.key_size + round_up(of.value_size, tile_rows);
+  const Matrix strips;
+  const Matrix keys = parts.take(most_keys, padded_stride(of.key_size));
+  const Matrix values = parts.take(most_keys + 1, padded_stride(of.value_size));  // a tile may run past its last row
+  const Matrix scores = parts.take(most_keys, panel_columns);
+  const Matrix spare = parts.take(lanes, padded_stride(max(most_keys, max(of.key_size, of.value_size))));
+};
 
 }  // namespace ce
 
 extern "C" int ce_attention(const ce::AttentionArguments* arguments) {
   using namespace ce;
   const AttentionArguments& of = *arguments;
-  const Panels key_shape{nullptr, of.key_size, of.keys}, value_shape{nullptr, of.keys, of.value_size};
-  const long stride = score_stride(of.keys), blocks = ceil_div(of.queries, query_block);
-  const long floats = of.longest() + key_shape.floats() + value_shape.floats() + query_block * stride;
-  Tasks tasks(of.batches * of.heads * blocks, max_threads());
+  const long heads = of.batches * of.heads, threads = max_threads();
+  if (heads == 0 || of.queries == 0) return done;
+  const long for_balance = min(ceil_div(4 * threads, heads), ceil_div(of.queries, fewest_shared_queries));
+  const long blocks = max(ceil_div(of.queries, most_queries), for_balance);
+  const long longest = ceil_div(ceil_div(of.queries, panel_columns), blocks) * panel_columns;
+  Tasks tasks(heads * blocks, threads);
+  const long floats = Attention(of, longest, nullptr).floats();
   return parallel_with_scratch(of.work(), floats, [&](int thread, int threads, float* scratch) {
-    const Panels keys{scratch + of.longest(), of.key_size, of.keys};
-    const Panels values{keys.data + keys.floats(), of.keys, of.value_size};
-    const Matrix scores{values.data + values.floats(), stride, 1};
-    const long sharing = of.heads / of.key_heads;
-    long packed = -1;  // which keys and values the scratch memory holds
+    const Attention attention(of, longest, scratch);
+    attention.clear_blocks();
     for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
-      const long task = worker.task, batch = task / blocks / of.heads, head = task / blocks % of.heads;
-      if (packed != task / (blocks * sharing)) {
-        packed = task / (blocks * sharing);
-        keys.fill(of.key.of(batch, head / sharing).transposed());
-        values.fill(of.value.of(batch, head / sharing));
-      }
       // Early and late blocks take turns, so that a share of a causal head is as much work as any other.
-      const long turn = task % blocks, block = turn % 2 ? blocks - 1 - turn / 2 : turn / 2;
-      const Range queries{block * query_block, min((block + 1) * query_block, of.queries)};
-      const long rows = queries.size(), seen = of.keys_seen_by(queries.end - 1);
-      float largest[query_block], sums[query_block];
-      multiply(scores, of.query.of(batch, head).from(queries.begin, 0), keys, rows, of.key_size, seen, false, nullptr,
-               (int*)scratch);
-      exponentiate(of, batch, head, queries, (float*)scores.data, stride, seen, largest, sums);
-      for (long r = 0; r < rows; ++r) {
-        if (sums[r] == 0) sums[r] = 1;
-        if (of.logsumexp.data)
-          *(float*)of.logsumexp.of(batch, head).from(queries.begin + r, 0).data = largest[r] + __builtin_logf(sums[r]);
-        sums[r] = 1 / sums[r];
-      }
-      multiply(of.output.of(batch, head).from(queries.begin, 0), scores, values, rows, seen, of.value_size, false, sums,
-               (int*)scratch);
+      const long head = worker.task / blocks, turn = worker.task % blocks;
+      const Range queries = share(of.queries, turn % 2 ? turn / 2 : blocks - 1 - turn / 2, blocks, panel_columns);
+      attention.attend(head / of.heads, head % of.heads, queries);
     }
   });
 }

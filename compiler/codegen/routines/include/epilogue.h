@@ -35,10 +35,7 @@ struct Epilogue {
   }
 };
 
-CE_INLINE Vec clamped(Vec x, Vec low, Vec high) {
-  x = low > x ? low : x;  // in this order a NaN stays
-  return high < x ? high : x;
-}
+CE_INLINE Vec clamped(Vec x, Vec low, Vec high) { return smaller(high, larger(low, x)); }  // a NaN stays
 
 // The epilogue of one vector of columns, with its constants in registers.
 class ColumnEpilogue {

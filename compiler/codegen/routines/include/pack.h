@@ -7,6 +7,14 @@ namespace ce {
 constexpr int panel_vectors = vector_registers == 32 ? 4 : 2;
 constexpr long panel_columns = panel_vectors * lanes;
 
+constexpr int tile_rows = 6;
+// Longer sums are added up in pieces. A single chain's rounding error would outgrow that of the BLAS in eager.
+constexpr long longest_chain = 128;
+
+// A narrow tile has few multiply-adds for each turn of the loop. Taking four terms in a turn made it a tenth faster on
+// a core shared by two threads, and reading no offsets for terms that lie side by side a twentieth more.
+constexpr int terms_at_once = panel_vectors == 2 ? 4 : 1;
+
 struct Matrix {
   const float* data;
   long row_stride, column_stride;
@@ -51,10 +59,34 @@ class Lookahead {
   long runs = 0, length = 0, stride = 0, position = 0, floats_a_step = 0;
 };
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Four elements of eight rows. The loads join the halves of vectors, which spares the slowest round of shuffles.
+CE_INLINE void transpose_four(float* to, long to_stride, const float* from, long stride) {
+  using Quarter = const float[4];
+  Vec x[4];
+  CE_UNROLLED for (int r = 0; r < 4; ++r)
+    asm("vmovups %1, %x0\n\tvinsertf128 $1, %2, %0, %0"
+        : "=&x"(x[r])
+        : "m"(*(Quarter*)(from + r * stride)), "m"(*(Quarter*)(from + (r + 4) * stride)));
+  const auto low = [](Vec a, Vec b) { return CE_SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13); };
+  const auto high = [](Vec a, Vec b) { return CE_SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15); };
+  const Vec pairs[2][2] = {{low(x[0], x[1]), low(x[2], x[3])}, {high(x[0], x[1]), high(x[2], x[3])}};
+  CE_UNROLLED for (int i = 0; i < 2; ++i) {
+    store(to + 2 * i * to_stride, CE_SHUFFLE(pairs[i][0], pairs[i][1], 0, 1, 8, 9, 4, 5, 12, 13));
+    store(to + (2 * i + 1) * to_stride, CE_SHUFFLE(pairs[i][0], pairs[i][1], 2, 3, 10, 11, 6, 7, 14, 15));
+  }
+}
+#endif
+
 // Vector c of `to` gets element c of `count` rows of `from`. Missing rows repeat the last one.
 CE_OUT_OF_LINE void transpose_strip(float* to, long to_stride, const float* from, long stride, long count,
                                     long length) {
-  for (long start = 0; start < length; start += lanes, to += lanes * to_stride) {
+  long start = 0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  for (; count >= lanes && start + 4 <= length; start += 4, to += 4 * to_stride)
+    transpose_four(to, to_stride, from + start, stride);
+#endif
+  for (; start < length; start += lanes, to += lanes * to_stride) {
     const FirstLanes part(length - start);
     const float* row = from + start;
     Vec block[lanes];

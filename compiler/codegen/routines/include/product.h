@@ -7,8 +7,12 @@
 
 namespace ce {
 
-// 128 KiB: the block, the next one as it is fetched, and the left operand all share the level-2 cache.
-constexpr long packed_floats = 32 * 1024;
+// Of a block. It, the next one as it is fetched, and the left operand all share the level-2 cache.
+CE_OUT_OF_LINE long packed_floats() {
+  static long floats = 0;
+  if (!floats) floats = min(max(level_2_bytes() / 4, 128 << 10), 512 << 10) / sizeof(float);
+  return floats;
+}
 constexpr long deepest_block = 512;
 constexpr long shortest_cut_task = 128;  // in tiles; packing the block again then costs 2%
 
@@ -24,7 +28,8 @@ struct Product {
   Epilogue epilogue;
   long batch_columns;  // how far the epilogue's constants move from one batch to the next
   long channel_block = even_block(channels, deepest_block / taps);
-  long block_panels = min(max(1, packed_floats / (channel_block * taps * panel_columns)), panels(columns));
+  long block_panels = min(max(1, packed_floats() / (channel_block * taps * panel_columns)), panels(columns));
+  long fewest_panels = 2;  // in a task. It reads or stages all of its rows, however narrow it is
 
   // Computes `block`, and may fetch ahead for `next`, which has no channels at the end of the work.
   using Multiply = void (*)(const Product& product, float* scratch, const Block& block, const Block& next);
@@ -58,37 +63,40 @@ struct Product {
   __attribute__((noinline)) Status run(long scratch_floats, Multiply multiply) const {
     const double work = double(batches * rows) * columns * channels * taps;
     const long threads = work > work_worth_threads ? max_threads() : 1;
-    const Grid grid = choose_grid(threads);
-    Tasks tasks(batches * grid.down * grid.across, threads);
+    const long down = choose_strips(threads), across = panels(columns);
+    // A task is a run of panels of one strip of rows. The last runs of a share are short, so that threads end together.
+    const auto length = [&](long first, long left) {
+      const long in_strip = across - first % across;
+      const long tapered = threads > 1 && left <= in_strip ? max(ceil_div(left, 2), fewest_panels) : left;
+      return min(tapered, even_block(min(left, in_strip), block_panels));
+    };
+    Tasks tasks(batches * down * across, threads);
     return parallel_with_scratch(work, scratch_floats, [&](int thread, int threads, float* scratch) {
-      for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
-        for (Block block = first_block(grid, worker.task), next; block.channels.begin < channels; block = next) {
+      for (Tasks::Worker worker{tasks, thread, threads}; worker.next_run(length);) {
+        const long after = worker.task + worker.count;
+        const Block first = first_block(down, worker.task, worker.count);
+        const Block later = after < worker.end ? first_block(down, after, length(after, worker.end - after)) : Block{};
+        for (Block block = first, next; block.channels.begin < channels; block = next) {
           next = block;
           next.channels = {block.channels.end, min(block.channels.end + channel_block, channels)};
-          const bool is_last = block.channels.end == channels;
-          multiply(*this, scratch, block,
-                   !is_last ? next : worker.task + 1 < worker.end ? first_block(grid, worker.task + 1) : Block{});
+          multiply(*this, scratch, block, block.channels.end < channels ? next : later);
         }
       }
     });
   }
 
  private:
-  struct Grid {
-    long down, across;
-  };
-
-  __attribute__((noinline)) Block first_block(Grid grid, long task) const {
-    const long strip = task / grid.across;
-    return {strip / grid.down, share(rows, strip % grid.down, grid.down, tile_rows),
-            share(columns, task % grid.across, grid.across, panel_columns), {0, min(channel_block, channels)}};
+  __attribute__((noinline)) Block first_block(long down, long task, long count) const {
+    const long strip = task / panels(columns), column = task % panels(columns) * panel_columns;
+    return {strip / down, share(rows, strip % down, down, tile_rows),
+            {column, min(column + count * panel_columns, columns)}, {0, min(channel_block, channels)}};
   }
 
   // Threads that split the rows each pack the same panels, and those that split the columns each read the same rows.
   // Costs are in tiles: packing a panel takes as long as about three, and fetching a tile's rows a sixth of one.
-  __attribute__((noinline)) Grid choose_grid(long threads) const {
+  __attribute__((noinline)) long choose_strips(long threads) const {
     const long tiles = ceil_div(rows, tile_rows);
-    Grid best{1, 1};
+    long best = 1;
     double least = __builtin_inf();
     for (long across = 1; across <= min(threads, panels(columns)); ++across) {
       for (long down = 1; down <= min(threads / across, tiles); ++down) {
@@ -97,14 +105,11 @@ struct Product {
         const double own_panels = own_columns / panel_columns;
         const double rounds = ceil_div(batches * down * across, threads);
         const double cost = rounds * (own_tiles * own_panels + 3 * own_panels + own_tiles / 6);
-        if (cost < least) least = cost, best = {down, across};
+        if (cost < least) least = cost, best = down;
       }
     }
-    // A task is one block wide. Very long ones are cut as well, so that a thread that is done can help another.
-    const long own_panels = ceil_div(panels(columns), best.across);
-    best.across = min(best.across * ceil_div(own_panels, block_panels), panels(columns));
-    if (threads > 1) best.down *= max(1, min(tiles / best.down / shortest_cut_task, 8));
-    return best;
+    // Very long strips are cut as well, so that a thread that is done can help another.
+    return threads > 1 ? best * max(1, min(tiles / best / shortest_cut_task, 8)) : best;
   }
 };
 

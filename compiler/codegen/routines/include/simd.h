@@ -29,6 +29,8 @@ typedef float Vec __attribute__((vector_size(lanes * 4)));
 typedef int Ints __attribute__((vector_size(lanes * 4)));
 typedef float UnalignedVec __attribute__((vector_size(lanes * 4), aligned(4)));
 
+constexpr long cache_line = 64;
+
 static const float zero = 0;  // stands for every term of an empty sum
 
 // What a routine returns.
@@ -43,6 +45,17 @@ CE_INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 CE_INLINE long round_up(long a, long b) { return ceil_div(a, b) * b; }
 // The size of the fewest equal blocks, none above `limit`, that cover `total`.
 CE_INLINE long even_block(long total, long limit) { return ceil_div(total, max(1, ceil_div(total, max(1, limit)))); }
+
+// Of one core, or 0 if the CPU does not tell.
+CE_INLINE long level_2_bytes() {
+#ifdef __x86_64__
+  unsigned leaf = 0x80000006, unused, sizes, also_unused;
+  asm("cpuid" : "+a"(leaf), "=b"(unused), "=c"(sizes), "=d"(also_unused));
+  return (sizes >> 16) * 1024L;
+#else
+  return 0;
+#endif
+}
 
 struct Range {
   long begin, end;
@@ -67,15 +80,26 @@ class Tasks {
   struct Worker {
     Tasks& tasks;
     long thread, threads;
-    long owner = thread, task = -1, end = 0;
+    long owner = thread, task = -1, count = 0, end = 0;  // it has `count` tasks from `task`, of a share up to `end`
 
     // Takes a task, if one is left.
-    __attribute__((noinline)) bool next() {
+    CE_INLINE bool next() {
+      return next_run([](long first, long left) { return 1L; });
+    }
+
+    // Takes `length(first, how many are left in the share)` neighbouring tasks.
+    template <class Length>
+    __attribute__((noinline)) bool next_run(const Length& length) {
       const long helped = threads < tasks.shares ? tasks.shares : min(most_helped, tasks.shares);
       for (; owner < thread + helped; ++owner) {
         const Range range = share(tasks.total, owner % tasks.shares, tasks.shares);
-        task = range.begin + __atomic_fetch_add(&tasks.taken[owner % tasks.shares].count, 1, __ATOMIC_RELAXED);
-        if (task < (end = range.end)) return true;
+        long* const counter = &tasks.taken[owner % tasks.shares].count;
+        long taken = __atomic_load_n(counter, __ATOMIC_RELAXED);
+        while ((task = range.begin + taken) < (end = range.end)) {
+          count = length(task, end - task);
+          if (__atomic_compare_exchange_n(counter, &taken, taken + count, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+            return true;
+        }
       }
       return false;
     }
@@ -112,6 +136,24 @@ CE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return __builtin_aarch64_fmav4sf(a, b, c);
 #else
   return a * b + c;
+#endif
+}
+
+// Each gives `b` if either is NaN. GCC would compare and blend where one is a constant.
+CE_INLINE Vec larger(Vec a, Vec b) {
+#ifdef __AVX2__
+  asm("vmaxps %2, %1, %0" : "=v"(b) : "v"(a), "v"(b));
+  return b;
+#else
+  return a > b ? a : b;
+#endif
+}
+CE_INLINE Vec smaller(Vec a, Vec b) {
+#ifdef __AVX2__
+  asm("vminps %2, %1, %0" : "=v"(b) : "v"(a), "v"(b));
+  return b;
+#else
+  return a < b ? a : b;
 #endif
 }
 
@@ -231,7 +273,7 @@ CE_INLINE Four sums_of_four(Vec (&x)[4]) {
 class Scratch {
  public:
   // `slot` only spreads threads over the kept blocks: any value is safe.
-  CE_INLINE Scratch(long floats, int slot) : slot(&kept[slot % slots]), block(take(floats, this->slot)) {}
+  CE_INLINE Scratch(long floats, int slot) : slot(&kept[slot % slots].block), block(take(floats, this->slot)) {}
   CE_INLINE ~Scratch() { give_back(block, slot); }
   Scratch(const Scratch&) = delete;
   // Null if there was no memory.
@@ -242,7 +284,8 @@ class Scratch {
   struct alignas(64) Block { long floats; };
   static constexpr int slots = 257;
   static constexpr long largest_kept = 1 << 20;
-  static Block* kept[slots];
+  struct alignas(64) Slot { Block* block; };  // a cache line each, or threads would wait for each other
+  static Slot kept[slots];
 
   CE_OUT_OF_LINE Block* take(long floats, Block** slot) {
     Block* block = __atomic_exchange_n(slot, nullptr, __ATOMIC_ACQ_REL);
@@ -257,7 +300,7 @@ class Scratch {
   }
   Block **slot, *block;
 };
-__attribute__((visibility("hidden"), weak)) Scratch::Block* Scratch::kept[Scratch::slots];
+__attribute__((visibility("hidden"), weak)) Scratch::Slot Scratch::kept[Scratch::slots];
 
 // Runs body(thread, threads, memory) on the pool, each thread with `floats` of scratch memory of its own.
 // `work` counts multiply-adds.

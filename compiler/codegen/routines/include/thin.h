@@ -1,98 +1,120 @@
-// Products with very few rows, as in decoding one token. Reading the right operand is all of their cost, so it is
-// read once, where it lies, in the order of memory.
-// Needs: pack.h epilogue.h
+// Products of a few rows of floats with a matrix of any element type, which is read once, where it lies.
+// The rows are filled up to whole vectors with zeros.
+// Needs: elements.h pack.h
 
 namespace ce {
 
-constexpr int thin_rows = vector_registers == 32 ? 4 : 3;  // taken at once
+constexpr int dotted_rows = vector_registers == 32 ? 4 : 3, dotted_columns = 4;  // taken at once
+constexpr long bytes_fetched_ahead = 512;
+constexpr long most_added_terms = 128;  // in one call of add_widened_rows, which makes one chain of them
 
-// sums[r][c] = left[r] . right[:, c], for a right operand whose columns are contiguous.
-template <int rows>
-CE_OUT_OF_LINE void dot_columns(float* sums, long stride, Matrix left, long count, Matrix right, long depth,
-                                long columns, Lookahead& next) {
-  constexpr int together = 4;
+// sums[r][c * apart] += left[r] . (the contiguous column at right + c * step), for `count` rows and up to four columns.
+template <Element element, int rows>
+CE_OUT_OF_LINE void dot_widened(float* sums, long stride, long apart, Matrix left, long count, const char* right,
+                                long step, long depth, long columns, long ahead) {
+  constexpr long bytes = bytes_of<element>, line = cache_line / bytes, chain = 64 * lanes;
   const float* lefts[rows];
+  const char* rights[dotted_columns];
   CE_UNROLLED for (int r = 0; r < rows; ++r) lefts[r] = left.from(min(r, count - 1), 0).data;
-  for (long column = 0; column < columns; column += together) {
-    Vec partial[rows][together] = {};
-    const float* rights[together];
-    CE_UNROLLED for (int c = 0; c < together; ++c) rights[c] = right.from(0, min(column + c, columns - 1)).data;
-    next.step();
-    const auto add_terms = [&](long k, auto read) __attribute__((always_inline)) {
+  CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) rights[c] = right + min(c, columns - 1) * step;
+  for (long k = 0; k < depth;) {
+    Vec partial[rows][dotted_columns] = {};
+    const auto add_terms = [&](long at, auto read) __attribute__((always_inline)) {
       Vec x[rows];
-      CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = read(lefts[r] + k);
-      CE_UNROLLED for (int c = 0; c < together; ++c) {
-        const Vec y = read(rights[c] + k);
+      CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = load_once(lefts[r] + at);
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) {
+        const Vec y = read(c);
         CE_UNROLLED for (int r = 0; r < rows; ++r) partial[r][c] = multiply_add(x[r], y, partial[r][c]);
       }
     };
-    const long whole = depth / lanes * lanes;
-    if (whole < depth) add_terms(whole, [part = FirstLanes(depth - whole)](const float* at) { return part.load(at); });
-    for (long k = 0; k < whole; k += lanes) add_terms(k, [](const float* at) { return load_once(at); });
-    CE_UNROLLED for (int r = 0; r < rows; ++r)
-      if (r < count) *(Four*)(sums + r * stride + column) += sums_of_four(partial[r]);
+    const auto add_vector = [&](long at) __attribute__((always_inline)) {
+      const long offset = at * bytes;
+      add_terms(at, [&](int c) __attribute__((always_inline)) { return load_widened<element>(rights[c] + offset); });
+    };
+    const long end = min(k + chain, depth), whole = end / lanes * lanes;
+    if (whole < end) {
+      Vec rest[dotted_columns];
+      for (int c = 0; c < dotted_columns; ++c)
+        rest[c] = gather_widened<element>(right + min(c, columns - 1) * step + whole * bytes, end - whole);
+      add_terms(whole, [&](int c) __attribute__((always_inline)) { return rest[c]; });
+    }
+    for (; k + line <= whole; k += line) {
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) __builtin_prefetch(rights[c] + k * bytes + ahead);
+      _Pragma("GCC unroll 4") for (long i = 0; i < line; i += lanes) add_vector(k + i);
+    }
+    for (; k < whole; k += lanes) add_vector(k);
+    k = end;
+    CE_UNROLLED for (int r = 0; r < rows; ++r) {
+      const Four four = sums_of_four(partial[r]);
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c)
+        if (r < count && c < columns) sums[r * stride + c * apart] += four[c];
+    }
   }
 }
 
-// sums[r] = sum over k of left[r][k] * right[k], for a right operand whose rows are contiguous.
-CE_OUT_OF_LINE void add_rows(float* sums, long stride, Matrix left, long count, Matrix right, long depth,
-                             long columns) {
+// The four columns that are taken at once come from the four quarters of the matrix. The CPU then sees four long
+// streams, which it reads twice as fast as the single one that neighbouring columns make.
+template <Element element>
+CE_OUT_OF_LINE void dot_all_widened(float* sums, long stride, Matrix left, long rows, TypedMatrix right, long depth,
+                                    long columns) {
+  const long step = right.column_stride * bytes_of<element>, quarter = ceil_div(columns, dotted_columns);
+  // Only the first pass over a column waits for memory, so with several the whole next column is fetched.
+  const long ahead = rows > dotted_rows ? max(step, bytes_fetched_ahead) : bytes_fetched_ahead;
+  for (long column = 0, taken = dotted_columns; column < quarter; ++column) {
+    while (column + (taken - 1) * quarter >= columns) --taken;
+    for (long row = 0; row < rows; row += dotted_rows)
+      (rows - row == 1 ? dot_widened<element, 1> : dot_widened<element, dotted_rows>)(
+          sums + row * stride + column, stride, quarter, left.from(row, 0), min(dotted_rows, rows - row),
+          right.data + column * step, quarter * step, depth, taken, ahead);
+  }
+}
+
+// sums[r] += sum over k of left[r][k] * right[k], for a right operand whose rows are contiguous.
+template <Element element>
+CE_OUT_OF_LINE void add_widened_rows(float* sums, long stride, Matrix left, long rows, TypedMatrix right, long depth,
+                                     long columns) {
   constexpr int together = 8;
-  for (long k = 0; k < depth;) {
-    const long terms = depth - k >= together ? together : 1;
-    for (long r = 0; r < count; ++r) {
+  constexpr long bytes = bytes_of<element>;
+  const long next = right.row_stride * bytes, whole = columns / lanes * lanes;
+  const long apart = depth / together, step = apart * next;  // far apart, as the columns of dot products are
+  for (long turn = 0; turn < apart + depth % together; ++turn) {
+    const long terms = turn < apart ? together : 1, k = turn < apart ? turn : turn + (together - 1) * apart;
+    const char* const from = right.data + k * next;
+    for (long r = 0; r < rows; ++r) {
       float* const to = sums + r * stride;
-      const float* const from = right.from(k, 0).data;
+      const float* const factors = left.from(r, k).data;
       Vec x[together];
-      CE_UNROLLED for (int i = 0; i < together; ++i) x[i] = splat(*left.from(r, i < terms ? k + i : k).data);
-      for (long column = 0; column < columns; column += lanes) {
-        const FirstLanes part(columns - column);
-        Vec sum = x[0] * part.load(from + column);
+      CE_UNROLLED for (int i = 0; i < together; ++i) x[i] = splat(factors[i < terms ? i * apart : 0]);
+      for (long column = 0; column < whole; column += lanes) {
+        const char* const at = from + column * bytes;
+        Vec sum = x[0] * load_widened<element>(at);
         if (terms == together) {
+          if (r == 0 && column * bytes % cache_line == 0) {
+            CE_UNROLLED for (int i = 0; i < together; ++i) __builtin_prefetch(at + i * step + next);
+          }
           CE_UNROLLED for (int i = 1; i < together; ++i)
-            sum = multiply_add(x[i], part.load(from + i * right.row_stride + column), sum);
+            sum = multiply_add(x[i], load_widened<element>(at + i * step), sum);
         }
         store(to + column, load(to + column) + sum);
       }
+      for (long i = 0; whole < columns && i < terms; ++i) {
+        const Vec rest = gather_widened<element>(from + i * step + whole * bytes, columns - whole);
+        store(to + whole, multiply_add(splat(factors[i * apart]), rest, load(to + whole)));
+      }
     }
-    k += terms;
   }
 }
 
-// `scratch` holds 2 * rows * round_up(columns, lanes) floats.
-CE_OUT_OF_LINE void thin_product(float* output, long output_stride, Matrix left, Matrix right, long rows, long depth,
-                                 Range columns, const Epilogue& epilogue, float* scratch) {
-  const long count = columns.size(), stride = round_up(count, lanes);
-  const bool by_dots = depth == 1 || (right.row_stride == 1 && left.column_stride == 1);
-  // Each piece adds a few dozen terms to a sum, and the pieces are then added up, which keeps rounding errors small.
-  const long piece = by_dots ? 64 * lanes : 128;
-  float *const sums = scratch, *const totals = scratch + rows * stride;
-  clear(scratch, 2 * rows * stride);
-  for (long k = 0; k < depth; k += piece) {
-    const long terms = min(piece, depth - k);
-    const Matrix block = right.from(k, columns.begin);
-    if (!by_dots) {
-      add_rows(sums, stride, left.from(0, k), rows, block, terms, count);
-    } else {
-      // One pass is a stream that the CPU follows by itself. During further ones it would fetch nothing.
-      Lookahead next;
-      if (rows > thin_rows) {
-        const bool is_last = k + piece >= depth;
-        next = {is_last ? right.from(0, columns.end) : block.from(piece, 0), min(piece, depth), count};
-        next.spread_over(ceil_div(rows, thin_rows) * ceil_div(count, 4));
-      }
-      for (long row = 0; row < rows; row += thin_rows)
-        (rows - row == 1 ? dot_columns<1> : dot_columns<thin_rows>)(
-            sums + row * stride, stride, left.from(row, k), min(thin_rows, rows - row), block, terms, count, next);
-    }
-    carry_over(totals, sums, rows * stride);
-  }
-  for (long column = 0; column < count; column += lanes) {
-    const ColumnEpilogue finish(epilogue, columns.begin + column, count - column);
-    for (long row = 0; row < rows; ++row)
-      finish.store(output + row * output_stride + columns.begin + column, load(totals + row * stride + column));
-  }
-  epilogue.activate(output + columns.begin, rows, output_stride, count);
+// Either of them. `stride`, that of the sums, is whole vectors.
+using ThinProduct = void (*)(float* sums, long stride, Matrix left, long rows, TypedMatrix right, long depth,
+                             long columns);
+
+// The element is of half precision, or else `other`.
+template <Element other>
+CE_INLINE ThinProduct thin_product_for(Element element, bool by_dots) {
+  if (element == bfloat16) return by_dots ? dot_all_widened<bfloat16> : add_widened_rows<bfloat16>;
+  if (element == float16) return by_dots ? dot_all_widened<float16> : add_widened_rows<float16>;
+  return by_dots ? dot_all_widened<other> : add_widened_rows<other>;
 }
 
 }  // namespace ce

@@ -1,28 +1,8 @@
 // Attention of one or two queries, as in decoding, in float32 or half precision. Keys and values are read where they
 // lie, once for several of the heads that share them. A query that sees no key gives zeros, as in eager.
-// Needs: widening_thin.h elementary.h
+// Needs: thin.h heads.h
 
 namespace ce {
-
-struct TypedHeads {
-  char* data;
-  long batch_stride, head_stride, row_stride, column_stride;
-  Element element;
-  CE_INLINE TypedMatrix of(long batch, long head) const {
-    return {data + (batch * batch_stride + head * head_stride) * bytes_in(element), row_stride, column_stride, element};
-  }
-};
-
-struct ThinAttentionArguments {
-  long batches, heads, key_heads;
-  long queries, keys, key_size, value_size;
-  TypedHeads query, key, value, output;  // with contiguous rows
-  float* logsumexp;
-  long logsumexp_strides[3];
-  TypedHeads mask;     // to add to the scores; its data may be null
-  double given_scale;  // NaN for the usual one
-  long value_rows;     // eager does not check that it equals `keys`, and ignores the keys beyond it
-};
 
 struct Exponentiated {
   float largest, sum;
@@ -30,8 +10,7 @@ struct Exponentiated {
 
 // Turns a row of scores into exp(score * scale + mask - the largest of those). The mask may be null.
 CE_INLINE Exponentiated exponentiate_row(float* scores, const float* mask, long keys, float scale) {
-  const auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
-  const Vec hidden = splat(-__builtin_inff());
+  const Vec hidden = splat(-infinity);
   Vec most = hidden, sum{};
   for (long key = 0; key < keys; key += lanes) {
     Vec x = load(scores + key) * scale;
@@ -39,10 +18,10 @@ CE_INLINE Exponentiated exponentiate_row(float* scores, const float* mask, long 
     store(scores + key, x = lane_numbers() < int(min(lanes, keys - key)) ? x : hidden);
     most = larger(x, most);
   }
-  most = across_lanes(most, larger);
+  most = across_lanes(most, [](Vec a, Vec b) { return larger(a, b); });
   most = most == hidden ? Vec{} : most;
   for (long key = 0; key < keys; key += lanes) {
-    const Vec x = exp(load(scores + key) - most);
+    const Vec x = weight_of(load(scores + key) - most);
     store(scores + key, x);
     sum += x;
   }
@@ -50,7 +29,7 @@ CE_INLINE Exponentiated exponentiate_row(float* scores, const float* mask, long 
   return {most[0], total == 0 ? 1 : total};
 }
 
-struct ThinAttention : ThinAttentionArguments {
+struct ThinAttention : AttentionArguments {
   long key_stride = round_up(key_size, lanes), value_stride = round_up(value_size, lanes);
   long score_stride = round_up(keys, lanes);
   ThinProduct dot = thin_product_for<float32>(key.element, true), add = thin_product_for<float32>(value.element, false);
@@ -65,7 +44,7 @@ struct ThinAttention : ThinAttentionArguments {
     float *const widened = scratch, *const scores = widened + count * key_stride;
     float *const sums = scores + count * score_stride, *const totals = sums + count * value_stride;
     float* const added = totals + count * value_stride;
-    const auto row_of = [&](const TypedHeads& tensor, long r) {
+    const auto row_of = [&](const Heads& tensor, long r) {
       return tensor.of(batch, (rows.begin + r) / queries).from((rows.begin + r) % queries, 0);
     };
     clear(scores, added - scores);
@@ -73,11 +52,10 @@ struct ThinAttention : ThinAttentionArguments {
     const TypedMatrix all_keys = key.of(batch, key_head).transposed(), values = value.of(batch, key_head);
     dot(scores, score_stride, {widened, key_stride, 1}, count, all_keys, key_size, keys);
 
-    const float scale = given_scale == given_scale ? given_scale : 1 / __builtin_sqrt(key_size);
     Exponentiated found[dotted_rows];
     for (long r = 0; r < count; ++r) {
       if (mask.data) row_of(mask, r).widen(added, 0, 1, keys);
-      found[r] = exponentiate_row(scores + r * score_stride, mask.data ? added : nullptr, keys, scale);
+      found[r] = exponentiate_row(scores + r * score_stride, mask.data ? added : nullptr, keys, scale());
     }
 
     for (long k = 0; k < keys; k += most_added_terms) {
@@ -89,23 +67,21 @@ struct ThinAttention : ThinAttentionArguments {
       float* const total = totals + r * value_stride;
       for (long i = 0; i < value_size; i += lanes) store(total + i, load(total + i) / found[r].sum);
       row_of(output, r).set_row(total, value_size);
-      const long row = rows.begin + r, *const strides = logsumexp_strides;
-      logsumexp[batch * strides[0] + row / queries * strides[1] + row % queries * strides[2]] =
-          found[r].largest + __builtin_logf(found[r].sum);
+      const long row = rows.begin + r;
+      logsumexp(batch, row / queries, row % queries) = found[r].largest + __builtin_logf(found[r].sum);
     }
   }
 };
 
 }  // namespace ce
 
-extern "C" int ce_thin_attention(const ce::ThinAttentionArguments* arguments) {
+extern "C" int ce_thin_attention(const ce::AttentionArguments* arguments) {
   using namespace ce;
   ThinAttention of{*arguments};
   of.keys = min(of.keys, of.value_rows);
   if (of.batches == 0 || of.heads == 0) return done;
   const long shared_rows = of.heads / of.key_heads * of.queries, groups = ceil_div(shared_rows, dotted_rows);
-  const double work = 4.0 * of.batches * of.heads * of.queries * of.keys * (of.key_size + of.value_size);
-  return parallel_with_scratch(work, of.scratch_floats(), [&](int thread, int threads, float* scratch) {
+  return parallel_with_scratch(4 * of.work(), of.scratch_floats(), [&](int thread, int threads, float* scratch) {
     const Range tasks = share(of.batches * of.key_heads * groups, thread, threads);
     for (long task = tasks.begin; task < tasks.end; ++task) {
       const long key_head = task / groups % of.key_heads, first = key_head * shared_rows;

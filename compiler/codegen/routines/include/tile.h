@@ -8,18 +8,10 @@
 
 namespace ce {
 
-constexpr int tile_rows = 6;
-// Longer sums are added up in pieces. A single chain's rounding error would outgrow that of the BLAS in eager.
-constexpr long longest_chain = 128;
-
 struct Tile {
   const float* rows[tile_rows];  // those beyond the last real row repeat it
   Vec sums[tile_rows][panel_vectors];
 };
-
-// A narrow tile has few multiply-adds for each turn of the loop. Taking four terms in a turn made it a tenth faster on
-// a core shared by two threads, and reading no offsets for terms that lie side by side a twentieth more.
-constexpr int terms_at_once = panel_vectors == 2 ? 4 : 1;
 
 // Where the terms of a row lie, from its base.
 struct Terms {
@@ -85,21 +77,30 @@ CE_INLINE Terms strided_terms(int* offsets, long depth, long stride) {
 // Writes the sums to outputs[r][column...], after adding what is there if `accumulate`.
 CE_OUT_OF_LINE void store_tile(const Tile& tile, float* const* outputs, long rows, long column, long columns,
                                bool accumulate, const Epilogue& epilogue) {
-  if (columns == panel_columns && rows == tile_rows && !accumulate && !epilogue.residual) {
-    // With short sums, the masks and tests of the general case would be a quarter of the work.
+  if (columns == panel_columns) {
+    // With short sums, the masks of the general case would be a quarter of the work.
     const Vec low = splat(epilogue.low), high = splat(epilogue.high);
     Vec scale[panel_vectors], shift[panel_vectors];
     CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
       scale[v] = epilogue.scale ? load(epilogue.scale + column + v * lanes) : splat(1);
       shift[v] = epilogue.shift ? load(epilogue.shift + column + v * lanes) : Vec{};
     }
-    const long ahead = epilogue.ahead;
-    for (int r = 0; r < tile_rows; ++r) {
+    const long ahead = epilogue.ahead, residual = epilogue.residual;
+    for (long r = 0; r < rows; ++r) {
       float* const to = outputs[r] + column;
-      CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) {
-        if (v * lanes % 16 == 0) __builtin_prefetch(to + ahead + v * lanes);
-        store(to + v * lanes, clamped(multiply_add(tile.sums[r][v], scale[v], shift[v]), low, high));
+      const float* const added = (const float*)((const char*)to + residual);
+      Vec x[panel_vectors];
+      CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) x[v] = tile.sums[r][v];
+      if (accumulate) {
+        CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) x[v] += load(to + v * lanes);
       }
+      CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) x[v] = multiply_add(x[v], scale[v], shift[v]);
+      if (residual) {
+        CE_UNROLLED for (int i = 0; i < panel_columns; i += 16) __builtin_prefetch(added + ahead + i);
+        CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) x[v] += load(added + v * lanes);
+      }
+      CE_UNROLLED for (int i = 0; i < panel_columns; i += 16) __builtin_prefetch(to + ahead + i);
+      CE_UNROLLED for (int v = 0; v < panel_vectors; ++v) store(to + v * lanes, clamped(x[v], low, high));
     }
     return;
   }

@@ -1,26 +1,15 @@
 // mm, addmm and bmm whose right operand is bfloat16, float16 or int8. Sums are float32, and are rounded once, after
 // the bias. The way of multiplying is chosen at each call, so a symbolic number of rows gets the right one too.
-// Needs: widening_thin.h product.h
+// Needs: in_place.h product.h
 
 namespace ce {
 
-struct TypedBatch {
-  char* data;
-  long batch_stride, row_stride, column_stride;
-  Element element;
-  CE_INLINE TypedMatrix operator[](long batch) const {
-    return {data + batch * batch_stride * bytes_in(element), row_stride, column_stride, element};
-  }
-};
-
-struct WideningArguments {
-  long batches, rows, depth, columns;
-  TypedBatch output, left, right;  // the output's rows are contiguous
-  char* bias;                      // contiguous, and of the output's type; or null
+struct WideningArguments : Matrices {
+  char* bias;  // contiguous, and of the output's type; or null
 
   // Stores a block of finished sums, `stride` apart. `spare` has room for one row of them.
-  __attribute__((noinline)) void finish(long batch, Range rows, Range columns, float* sums, long stride,
-                                        float* spare) const {
+  __attribute__((noinline)) void operator()(long batch, Range rows, Range columns, float* sums, long stride,
+                                            float* spare) const {
     if (bias) TypedMatrix{bias, 0, 1, output.element}.from(0, columns.begin).widen(spare, 0, 1, columns.size());
     for (long row = rows.begin; row < rows.end; ++row, sums += stride) {
       for (long i = 0; bias && i < columns.size(); i += lanes) store(sums + i, load(sums + i) + load(spare + i));
@@ -30,39 +19,7 @@ struct WideningArguments {
 };
 
 // Up to this many rows, reading the right operand in place beats packing it.
-constexpr long most_dotted_rows = 16, most_added_rows = 4;
-constexpr long shortest_dot = 32;
-
-CE_OUT_OF_LINE Status multiply_in_place(const WideningArguments& of, bool by_dots) {
-  const ThinProduct multiply = thin_product_for<int8>(of.right.element, by_dots);
-  const long rows = min(of.rows, most_dotted_rows), row_blocks = ceil_div(of.rows, rows);
-  // The widened rows and the sums stay in the cache.
-  const long piece = min(round_up(of.depth, lanes), by_dots ? packed_floats / rows / lanes * lanes : most_added_terms);
-  const long block = min(round_up(of.columns, lanes), 4096 / rows / lanes * lanes);
-  const long matrices = of.batches * row_blocks;
-  const double work = 8.0 * matrices * of.depth * of.columns;  // a weight from memory costs many multiply-adds
-  return parallel_with_scratch(work, rows * (piece + 2 * block), [&](int thread, int threads, float* scratch) {
-    float *const left = scratch, *const sums = left + rows * piece, *const totals = sums + rows * block;
-    const long parts = ceil_div(threads, matrices);
-    const Range tasks = share(matrices * parts, thread, threads);
-    for (long task = tasks.begin; task < tasks.end; ++task) {
-      const long batch = task / parts / row_blocks, row = task / parts % row_blocks * rows;
-      const long count = min(rows, of.rows - row);
-      const Range own = share(of.columns, task % parts, parts, lanes);
-      for (long column = own.begin; column < own.end; column += block) {
-        const long width = min(block, own.end - column), stride = round_up(width, lanes);
-        clear(sums, count * stride), clear(totals, count * stride);
-        for (long k = 0; k < of.depth; k += piece) {
-          const long terms = min(piece, of.depth - k);
-          if (column == own.begin || piece < of.depth) of.left[batch].from(row, k).widen(left, piece, count, terms);
-          multiply(sums, stride, {left, piece, 1}, count, of.right[batch].from(k, column), terms, width);
-          carry_over(totals, sums, count * stride);
-        }
-        of.finish(batch, {row, row + count}, {column, column + width}, totals, stride, sums);
-      }
-    }
-  });
-}
+constexpr long most_added_rows = 4, shortest_dot = 32;
 
 // Both operands are widened as they are packed, and then take the tiles of float32.
 struct WideningTiles : Product {
@@ -142,7 +99,7 @@ struct WideningTiles : Product {
           }
         }
       }
-      if (block.channels.end == self.channels) self.of.finish(block.batch, part, block.columns, sums, stride, spare);
+      if (block.channels.end == self.channels) self.of(block.batch, part, block.columns, sums, stride, spare);
     }
   }
 };
@@ -163,11 +120,11 @@ CE_OUT_OF_LINE Status multiply_by_tiles(WideningArguments of) {
 extern "C" int ce_widening_matmul(const ce::WideningArguments* arguments) {
   using namespace ce;
   WideningArguments of = *arguments;
-  if (of.batches == 0 || of.rows == 0 || of.columns == 0) return done;
-  if (of.depth == 0) of.depth = 1, of.left = of.right = {(char*)&zero, 0, 0, 0, bfloat16};
+  if (of.is_empty()) return done;
+  of.give_empty_sums_a_term();
   const bool is_narrow = of.columns <= dotted_columns && of.left.column_stride == 1;
-  if (of.right.row_stride == 1 && of.depth >= shortest_dot && (of.rows <= most_dotted_rows || is_narrow))
-    return multiply_in_place(of, true);
-  if (of.right.column_stride == 1 && of.rows <= most_added_rows) return multiply_in_place(of, false);
+  const bool by_dots = of.right.row_stride == 1 && of.depth >= shortest_dot && (of.rows <= most_dotted_rows || is_narrow);
+  if (by_dots || (of.right.column_stride == 1 && of.rows <= most_added_rows))
+    return multiply_in_place(of, thin_product_for<int8>(of.right.element, by_dots), by_dots, of);
   return multiply_by_tiles(of);
 }

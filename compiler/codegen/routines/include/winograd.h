@@ -162,6 +162,7 @@ struct Winograd : FilterProduct {
   // A block's rows are squares.
   static void multiply(const Product& product, float* scratch, const Block& block, const Block& next) {
     const Winograd& self = static_cast<const Winograd&>(product);
+    if (!__atomic_load_n(&self.agrees, __ATOMIC_RELAXED)) return;  // all will be computed again
     float* const inputs = scratch + all_filters;
     const long depth = block.channels.size(), begin = block.columns.begin, end = block.columns.end;
     for (long column = begin; column < end; column += panel_columns)
@@ -215,7 +216,7 @@ CE_OUT_OF_LINE Status convolve_by_winograd_or_directly(const FilterProduct& prod
   Winograd winograd{product};
   winograd.rows = of.images * winograd.squares_down * winograd.squares_across;
   winograd.channel_block = min(round_up(even_block(product.channels, winograd_channels), lanes), winograd_channels);
-  winograd.block_panels = winograd_columns / panel_columns;
+  winograd.block_panels = winograd.fewest_panels = winograd_columns / panel_columns;
   winograd.epilogue.ahead = 2 * of.output.row_stride;
   if (fits(of.down) && fits(of.across) && of.input.channel_stride == 1 && winograd.rows >= fewest_squares &&
       min(of.down.outputs, of.across.outputs) >= narrowest_image &&
