@@ -25,7 +25,7 @@ def join_bottlenecks(plan: RoutinePlan) -> None:
         if not isinstance(request, Request) or not isinstance(request.routine, Depthwise):
             continue
         image = request.arguments["image"].node
-        if request.arguments.get("transposed") or not _is_large(image):
+        if request.arguments.get("transposed") or request.in_float32 or not _is_large(image):
             continue
         before = plan.nodes.get(image)
         if _is_small_pointwise(before) and isinstance(before, Request) and _feeds_only(image, before, request, plan):

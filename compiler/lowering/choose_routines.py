@@ -49,7 +49,7 @@ WEIGHTS_THAT_SHOW = 1 << 20
 
 
 def choose_routines(graph: fx.Graph, stored: Collection[str] = (), native: Collection[torch.dtype] = ()) -> RoutinePlan:
-    """No routine takes in a node that is named in `stored`. ATen keeps the many-row products of `native` dtypes."""
+    """No routine takes in a node that is named in `stored`. ATen keeps the `native` dtypes, but for decoding."""
     plan = RoutinePlan(stored=stored, native=native)
     # Backwards, so that of two products that are added, the later takes the sum and neither has to wait.
     for node in reversed(graph.nodes):
@@ -66,8 +66,7 @@ def _has_usable_tensors(node: fx.Node, choose: Callable[..., None]) -> bool:
     tensors = _tensors(node)
     if choose is _attention and len(node.args) > 5:  # the backward op, whose logsumexp is always float32
         tensors = [each for each in tensors if each is not node.args[5]]
-    dtypes = (torch.float32, *HALF_DTYPES) if choose in (_matmul, _attention) else (torch.float32,)
-    is_alike = any(all(is_plain(each, [dtype]) for each in tensors) for dtype in dtypes)
+    is_alike = any(all(is_plain(each, [dtype]) for each in tensors) for dtype in (torch.float32, *HALF_DTYPES))
     return is_alike and not any(map(_is_empty, tensors))
 
 
@@ -136,15 +135,19 @@ def _is_frozen(weight: Use) -> bool:
 def _convolution(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
     window = _window(given)
     function = window and _convolution_function(given["weight"].meta["val"], window, given["transposed"])
-    if not window or not function:
-        return
     value = node.meta["val"]
+    if not window or not function or value.dtype in plan.native:
+        return
     arguments = _convolution_operands(function, window, given["input"], given["weight"])
     if given["transposed"]:
         arguments |= {"transposed": True, "size": list(value.shape[2:])}
     if given["bias"] is not None:
         arguments["bias"] = Use(given["bias"], "rows")
-    plan.add_product(_convolver(function, node), node, arguments, _channels_last(value.dim()), channel_dim=1)
+    routine, order = _convolver(function, node), _channels_last(value.dim())
+    if value.dtype in HALF_DTYPES:  # an epilogue would skip a rounding
+        plan.nodes[node] = Request(routine, node, arguments, order, in_float32=True)
+    else:
+        plan.add_product(routine, node, arguments, order, channel_dim=1)
 
 
 def _convolution_backward(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
@@ -152,22 +155,23 @@ def _convolution_backward(plan: RoutinePlan, node: fx.Node, given: dict[str, Any
     window, transposed = _window(given), given["transposed"]
     gradient, image, filters = given["grad_output"], given["input"], given["weight"]
     function = window and _convolution_function(filters.meta["val"], window, not transposed)
-    if (
-        not window
-        or not function
-        or (window["groups"] > 1 and _group_width(filters.meta["val"], window, False) < NARROWEST_GROUP)
-    ):
+    dtype = image.meta["val"].dtype
+    if not window or not function or dtype in plan.native:
+        return
+    is_dense = function == "convolution"
+    if is_dense and window["groups"] > 1 and _group_width(filters.meta["val"], window, False) < NARROWEST_GROUP:
         return
     shape, order = image.meta["val"].shape, _channels_last(image.meta["val"].dim())
     of_input = _convolution_operands(function, window, gradient, filters)
     if not transposed:
         of_input |= {"transposed": True, "size": list(shape[2:])}
     wide, narrow = (gradient, image) if transposed else (image, gradient)
-    of_filters = window | {"image": Use(wide, "any", order), "gradient": Use(narrow, "exact", order)}
-    of_filters["size"] = list(filters.meta["val"].shape)
+    of_filters = window | {"image": Use(wide, "any" if is_dense else "exact", order)}
+    of_filters |= {"gradient": Use(narrow, "exact", order), "size": list(filters.meta["val"].shape)}
+    for_filters = FilterGradient("filter_gradient" if is_dense else "depthwise_gradient", node.target)
     parts: list[Request | ChannelSum] = [
-        Request(_convolver(function, node), node, of_input, order),
-        Request(FilterGradient("filter_gradient", node.target), node, of_filters, tuple(range(len(shape)))),
+        Request(_convolver(function, node), node, of_input, order, in_float32=dtype in HALF_DTYPES),
+        Request(for_filters, node, of_filters, tuple(range(len(shape))), in_float32=dtype in HALF_DTYPES),
         ChannelSum(gradient),
     ]
     plan.nodes[node] = [part if wanted else None for part, wanted in zip(parts, given["output_mask"])]
@@ -184,13 +188,13 @@ def _window(given: dict[str, Any]) -> dict[str, Any] | None:
 
 def _convolution_function(filters: torch.Tensor, window: dict[str, Any], transposed: bool) -> str | None:
     steps = list(zip(window["stride"], window["dilation"]))
+    if transposed and any(stride > 1 and dilation > 1 for stride, dilation in steps):
+        return None
     if function := depthwise_function(filters, window["groups"]):
-        return None if transposed and max(window["stride"]) > 1 else function
+        return function
     if len(steps) == 2 and min(window["dilation"]) > WIDEST_DILATION:
         return None
     if window["groups"] > 1 and _group_width(filters, window, transposed) < NARROWEST_GROUP:
-        return None
-    if transposed and any(stride > 1 and dilation > 1 for stride, dilation in steps):
         return None
     return "convolution"
 

@@ -57,6 +57,7 @@ class _GraphLowering:
         self.values: dict[fx.Node, Any] = {}
         self.written: set[Array] = set()
         self.passed: dict[Array, Array] = {}
+        self.widened: dict[fx.Node, Array] = {}
         self.channels_last = channels_last_pays(module)
 
     def run(self) -> Program:
@@ -195,7 +196,10 @@ class _GraphLowering:
 
         def argument(given: Any) -> Any:
             if isinstance(given, Use):
-                return routine_operand(self._operand(given.node), given.need, given.order)
+                operand = self._operand(given.node)
+                if request.in_float32:
+                    operand = Operand(self._widened(given.node, origin), operand.strides)
+                return routine_operand(operand, given.need, given.order)
             return self._argument(given)
 
         routine, arguments = request.routine, map_leaves(argument, request.arguments)
@@ -203,7 +207,17 @@ class _GraphLowering:
         call.is_expected, call.absorbed = True, tuple(map(_named_origin, request.absorbed))
         if request.order is not None:
             expected = replace(expected, strides=dense_strides(expected.shape, request.order))
-        return self._results(call, name, origin, expected)
+        if not request.in_float32:
+            return self._results(call, name, origin, expected)
+        sums = self._results(call, f"{name}_sums", origin, replace(expected, dtype=torch.float32))
+        return _conform(Op(self.program, origin, [expected], self.sizes, self.written), sums, expected, name)
+
+    def _widened(self, node: fx.Node, origin: Origin) -> Array:
+        if node not in self.widened:
+            wide = replace(self._geometry_of(node), dtype=torch.float32)
+            op = Op(self.program, origin, [wide], self.sizes, self.written)
+            self.widened[node] = _conform(op, self.values[node], wide, f"{node.name}_widened")
+        return self.widened[node]
 
     def _results(self, call: LibraryCall, stem: str, origin: Origin, expected: Any) -> Any:
         self.program.steps.append(call)

@@ -32,6 +32,7 @@ class Request:
     arguments: dict[str, Any]
     order: Order | None = None  # of the result's dimensions, outermost first; None: eager's strides
     absorbed: tuple[fx.Node, ...] = ()  # the later nodes that it also computes, in order
+    in_float32: bool = False  # kernels widen its operands, and round its result
 
 
 @dataclass(frozen=True)

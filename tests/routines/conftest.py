@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from compiler.codegen.routines import builds
 from compiler.codegen.routines.builds import routines_are_used
 from compiler.driver.pipeline.program import compile_aten
 from compiler.records.history import History
@@ -37,6 +38,14 @@ def rng(request, monkeypatch):
 def needs_routines():
     if not ISAS:
         pytest.skip("this machine leaves matmul, convolution and attention to ATen")
+
+
+@pytest.fixture(autouse=True)
+def cpu_features(monkeypatch):
+    """Those that decide which products ATen keeps: none, whatever CPU runs the tests."""
+    features = set()
+    monkeypatch.setattr(builds, "cpu_features", lambda: features)
+    return features
 
 
 class Checked:

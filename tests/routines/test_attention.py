@@ -4,13 +4,11 @@ import pytest
 import torch
 
 import compiler
-from compiler.codegen.routines.builds import natively_multiplied
 from tests.agreement import assert_agrees
 
 forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 LENGTHS = [1, 5, 16, 24, 25, 65, 130, 300]
-OUR_DTYPES = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each not in natively_multiplied()]
 
 
 def heads(rng, batch, count, length, size, dtype=torch.float32):
@@ -22,7 +20,7 @@ def heads(rng, batch, count, length, size, dtype=torch.float32):
 def test_attention_and_its_gradients(rng, checked):
     batch, key_heads, sharing = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 1, 2])
     queries, keys, size = rng.choice(LENGTHS[1:]), rng.choice(LENGTHS), rng.choice([1, 8, 20, 64, 80, 150])
-    dtype = rng.choice([torch.float32, *OUR_DTYPES])
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
     query, gradient = (heads(rng, batch, key_heads * sharing, queries, size, dtype) for _ in range(2))
     key, value = (heads(rng, batch, key_heads, keys, size, dtype) for _ in range(2))
     causal, scale = rng.random() < 0.4, rng.choice([None, 0.1, -0.1])

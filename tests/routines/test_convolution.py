@@ -88,11 +88,52 @@ def test_depthwise(rng, checked):
     assert result.routines in (["depthwise"], ["wide_depthwise"])
 
 
-@pytest.mark.parametrize(("taps", "padding", "dilation"), [(3, 1, 1), (3, 0, 1), (2, 3, 2), (5, 2, 1)])
-def test_transposed_depthwise(checked, taps, padding, dilation):
-    inputs = torch.randn(2, 20, 9, 12), torch.randn(20, 1, taps, taps) / 4
-    result = checked(lambda x, w: F.conv_transpose2d(x, w, padding=padding, dilation=dilation, groups=20), *inputs)
+def test_transposed_depthwise(rng, checked):
+    size, taps, stride, padding, dilation = random_window(rng, rng.choice([1, 2, 2]), spaced_twice=False)
+    padding = [min(pad, (tap - 1) // 2) for pad, tap in zip(padding, taps)]
+    extra, channels = [rng.randrange(each) for each in stride], rng.choice(CHANNELS[1:])
+
+    def spread(x, w, b, skip):
+        return aten.convolution(x, w, b, stride, padding, dilation, True, extra, channels) + skip
+
+    inputs = laid_out(rng, torch.randn(2, channels, *size)), filters_of(rng, channels, 1, *taps), torch.randn(channels)
+    result = checked(spread, *inputs, torch.randn_like(spread(*inputs, 0)))
     assert result.routines in (["depthwise"], ["wide_depthwise"])
+
+
+def test_gradients_of_depthwise(rng, checked):
+    size, taps, stride, padding, dilation = random_window(rng, rng.choice([1, 2, 2]), spaced_twice=False)
+    channels, transposed = rng.choice(CHANNELS[1:]), rng.random() < 0.2
+    if transposed:
+        padding = [min(pad, (tap - 1) // 2) for pad, tap in zip(padding, taps)]
+    image, filters = torch.randn(rng.choice([1, 4]), channels, *size), filters_of(rng, channels, 1, *taps)
+    window = stride, padding, dilation, transposed, [0] * len(size), channels
+    gradient = torch.randn_like(aten.convolution(image, filters, None, *window))
+    gradient /= max(16, gradient[:, 0].numel()) ** 0.5
+    result = checked(
+        lambda g, x, w: aten.convolution_backward(g, x, w, [channels], *window, [True] * 3),
+        laid_out(rng, gradient),
+        laid_out(rng, image),
+        filters,
+    )
+    assert result.routines in (["depthwise", "depthwise_gradient"], ["wide_depthwise", "depthwise_gradient"])
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.bfloat16, 24)])
+def test_half_precision_is_summed_in_float32_and_rounded_once(checked, dtype, groups):
+    window = [2, 1], [1, 1], [1, 1], False, [0, 0], groups
+
+    def both(x, w, b, g):
+        y = aten.convolution(x, w, b, *window)
+        return y, y.float() * 3, *aten.convolution_backward(g, x, w, [24], *window, [True] * 3)
+
+    # Sums of small integers are exact in float32, but need more bits than half precision has.
+    shapes = (2, 24, 9, 9), (24, 24 // groups, 3, 3), (24,), (2, 24, 5, 9)
+    inputs = [torch.randint(-15, 16, shape).to(dtype) for shape in shapes]
+    result = checked(both, *inputs)
+    y, _, *gradients = (each.to(dtype) for each in both(*(each.double() for each in inputs)))
+    torch.testing.assert_close(result.program.call(*inputs), [y, y.float() * 3, *gradients], rtol=0, atol=0)
+    assert len(result.routines) == 3 and "aten" not in result.routines
 
 
 def test_depthwise_between_pointwise_is_one_call(rng, checked, monkeypatch):

@@ -8,21 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import compiler
-from compiler.codegen.routines import builds
 from tests.agreement import assert_agrees
 from tests.routines.test_matmul import SIZES
 
 HALVES = [torch.bfloat16, torch.float16]
 # The routine's three ways: dot products, adding rows, and tiles.
 WAYS = pytest.mark.parametrize(("rows", "transposed"), [(1, True), (5, True), (2, False), (20, True), (20, False)])
-
-
-@pytest.fixture(autouse=True)
-def cpu_features(monkeypatch):
-    """Those that decide which products ATen keeps: none, whatever CPU runs the tests."""
-    features = set()
-    monkeypatch.setattr(builds, "cpu_features", lambda: features)
-    return features
 
 
 def whole_numbers(rng, dtype, *shape, most=3):

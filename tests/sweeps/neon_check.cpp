@@ -39,8 +39,8 @@ const ce::EpilogueArguments no_epilogue{nullptr, nullptr, nullptr, nullptr, null
 
 void check_matmul(const char* name, int (*routine)(const ce::MatmulArguments*), long m, long k, long n) {
   Floats a = random_floats(m * k), b = random_floats(n * k), c(m * n);
-  const ce::BatchOfMatrices output{c.data(), 0, n, 1}, left{a.data(), 0, k, 1}, right{b.data(), 0, 1, k};
-  const ce::MatmulArguments of{1, m, k, n, output, left, right, 0, no_epilogue};
+  const ce::BatchOfMatrices output{(char*)c.data(), 0, n, 1}, left{(char*)a.data(), 0, k, 1};
+  const ce::MatmulArguments of{{1, m, k, n, output, left, {(char*)b.data(), 0, 1, k}}, 0, no_epilogue};
   double worst = routine(&of);
   for (long i = 0; i < m * n; ++i) {
     double sum = 0;
@@ -66,8 +66,8 @@ void check_widening(const char* name, ce::Element real, ce::Element weight, long
   std::vector<char> left = typed(a, real), right = typed(b, weight);
   std::vector<unsigned short> c(m * n);
   const long down = transposed ? 1 : n, across = transposed ? k : 1;
-  const ce::TypedBatch output{(char*)c.data(), 0, n, 1, real}, weights{right.data(), 0, down, across, weight};
-  const ce::WideningArguments of{1, m, k, n, output, {left.data(), 0, k, 1, real}, weights};
+  const ce::BatchOfMatrices output{(char*)c.data(), 0, n, 1, real}, weights{right.data(), 0, down, across, weight};
+  const ce::WideningArguments of{{1, m, k, n, output, {left.data(), 0, k, 1, real}, weights}};
   double worst = ce_widening_matmul(&of);
   for (long i = 0; i < m * n; ++i) {
     double sum = 0;
@@ -101,6 +101,26 @@ void check_convolution(const char* name, int (*routine)(const ce::ConvolutionArg
   report(name, worst, 2e-5);
 }
 
+void check_attention(const char* name, int (*routine)(const ce::AttentionArguments*), long queries, long keys) {
+  const long size = 21;
+  Floats q = random_floats(queries * size), k = random_floats(keys * size), v = random_floats(k.size());
+  Floats y(q.size()), logsumexps(queries);
+  const auto head = [&](Floats& x) { return ce::Heads{(char*)x.data(), 0, 0, size, 1}; };
+  const ce::AttentionArguments of{
+      1, 1, 1, queries, keys, size, size, keys, head(q), head(k), head(v), head(y), logsumexps.data(), {0, 0, 1}, {}, 0, 1};
+  double worst = routine(&of);
+  for (long i = 0; i < queries * size; ++i) {
+    double sum = 0, total = 0;
+    for (long key = 0; key < keys; ++key) {
+      double score = 0;
+      for (long j = 0; j < size; ++j) score += double(q[i / size * size + j]) * k[key * size + j];
+      total += exp(score), sum += exp(score) * v[key * size + i % size];
+    }
+    worst = fmax(worst, fabs(sum / total - y[i]));
+  }
+  report(name, worst, 2e-6);
+}
+
 int depthwise_alone(const ce::ConvolutionArguments* of) {
   const ce::DepthwiseArguments alone{*of};
   return ce_depthwise(&alone);
@@ -126,6 +146,8 @@ int main() {
       check_widening("int8", ce::float16, ce::int8, rows, 603, 61, transposed);
     }
   }
+  check_attention("attention", ce_attention, 45, 300);
+  check_attention("one query", ce_thin_attention, 1, 300);
   check_convolution("convolution", ce_convolution, 2, 13);
   check_convolution("winograd", ce_convolution, 2, 19);
   check_convolution("depthwise", depthwise_alone, 19, 1);

@@ -14,9 +14,8 @@ from compiler.codegen.routines.sources import routine_source
 
 
 def main():
-    routines = routine_source(
-        "elementary", "matmul", "thin_matmul", "widening_matmul", "thin_attention", "convolution", "depthwise"
-    )
+    products = "matmul", "thin_matmul", "widening_matmul", "convolution", "depthwise", "depthwise_gradient"
+    routines = routine_source("elementary", *products, "attention", "thin_attention", "attention_backward")
     source = "#include <stdlib.h>\n" + routines + Path(__file__).with_suffix(".cpp").read_text()
     compiler = shlex.split(os.environ.get("CROSS_CXX", "aarch64-linux-gnu-g++"))
     flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-static"]

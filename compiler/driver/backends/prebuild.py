@@ -39,10 +39,12 @@ def _for_matmul(args: Sequence[Value], result: torch.Tensor) -> list[str]:
 
 
 def _for_convolution(args: Sequence[Value], result: torch.Tensor) -> list[str]:
+    if result.dtype in natively_multiplied():
+        return []
     if len(args) < 7 or not all(type(size) is int for size in (*args[1].shape, args[6])):
         return []  # not called as the modules call it
     if function := depthwise_function(args[1], groups=args[6]):
-        return [function]
+        return [function, "depthwise_gradient"] if result.requires_grad else [function]
     return ["convolution", "filter_gradient"] if result.requires_grad else ["convolution"]
 
 
@@ -63,8 +65,5 @@ _FLOAT32_GUESSES: dict[str, _Guess] = {
     **dict.fromkeys(("conv1d", "conv2d"), _for_convolution),
     "scaled_dot_product_attention": _for_attention,
 }
-_HALF_GUESSES: dict[str, _Guess] = {
-    **dict.fromkeys(_PRODUCTS, lambda args, result: ["widening_matmul"]),
-    "scaled_dot_product_attention": _for_attention,
-}
+_HALF_GUESSES = _FLOAT32_GUESSES | dict.fromkeys(_PRODUCTS, lambda args, result: ["widening_matmul"])
 _GUESSES = {torch.float32: _FLOAT32_GUESSES} | dict.fromkeys(HALF_DTYPES, _HALF_GUESSES)

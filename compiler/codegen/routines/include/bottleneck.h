@@ -119,18 +119,29 @@ class Bottleneck {
   const Pointwise before, after;
 };
 
-// `sliding` is the `slide` for this width and stride of filter, or null.
-CE_OUT_OF_LINE Status run_depthwise(const DepthwiseArguments& of, Channelwise::Run sliding) {
+// Gives the `slide` for a width and stride of filter, or null.
+using ChooseSlide = Channelwise::Run (*)(long taps, long stride);
+
+CE_OUT_OF_LINE Status run_phase(const DepthwiseArguments& of, ChooseSlide choose) {
   const long channels = of.depthwise.groups, own = Channelwise::floats(of.depthwise);
   if (of.depthwise.pixels() == 0) return done;
   const long others = Pointwise::floats(of.before, of.before.outer_channels, channels) +
                       Pointwise::floats(of.after, channels, of.after.outer_channels);
   const Scratch shared(own + others, Scratch::shared_slot);
   if (!shared.data()) return out_of_memory;
-  const Channelwise depthwise(of.depthwise, sliding, shared.data());
+  const Axis& across = of.depthwise.across;
+  const Channelwise depthwise(of.depthwise, choose(across.taps, across.stride), shared.data());
   const double work = 4.0 * of.depthwise.pixels() * channels * of.depthwise.taps();  // it runs at a quarter of peak
   if (others) return Bottleneck(of, depthwise, shared.data() + own).run(work);
   depthwise.run_alone(work > work_worth_threads);
+  return done;
+}
+
+CE_INLINE Status run_depthwise(const DepthwiseArguments& of, ChooseSlide choose) {
+  const ConvolutionArguments& whole = of.depthwise;
+  if (!whole.transposed) return run_phase(of, choose);
+  for (long number = 0; number < whole.down.stride * whole.across.stride; ++number)
+    if (const Status status = run_phase({phase_of(whole, number)}, choose)) return status;
   return done;
 }
 

@@ -1,5 +1,5 @@
 // Depthwise convolutions, in which each channel has a filter of its own, on images whose channels are contiguous.
-// A transposed one must have stride 1.
+// A transposed one comes as its phases.
 // Needs: images.h
 
 namespace ce {
@@ -14,10 +14,6 @@ class Channelwise {
 
   CE_INLINE Channelwise(const ConvolutionArguments& given, Run slide, float* memory)
       : of(given), filters(memory), tap_floats(round_up(of.groups, 16)) {
-    if (of.transposed) {  // it is a plain convolution with the taps in reverse
-      of.down.padding = of.down.window() - 1 - of.down.padding;
-      of.across.padding = of.across.window() - 1 - of.across.padding;
-    }
     const Axis& across = of.across;
     const long tap_step = of.transposed ? -tap_floats : tap_floats;
     float* const first_tap = memory + (of.transposed ? (of.taps() - 1) * tap_floats : 0);

@@ -3,8 +3,8 @@
 
 extern "C" int ce_depthwise(const ce::DepthwiseArguments* of) {
   using ce::Channelwise;
-  const long taps = of->depthwise.across.taps, stride = of->depthwise.across.stride;
-  Channelwise::Run sliding = nullptr;
-  if (taps == 3 && stride <= 2) sliding = stride == 1 ? &Channelwise::slide<3, 1> : &Channelwise::slide<3, 2>;
-  return ce::run_depthwise(*of, sliding);
+  return ce::run_depthwise(*of, [](long taps, long stride) -> Channelwise::Run {
+    if (taps != 3 || stride > 2) return nullptr;
+    return stride == 1 ? &Channelwise::slide<3, 1> : &Channelwise::slide<3, 2>;
+  });
 }

@@ -50,15 +50,6 @@ struct FilterProduct : Product {
   }
 };
 
-// The outputs phase, phase + stride, ... of a transposed convolution are a plain one, with flipped filters, over
-// every stride-th tap from `first_tap`.
-CE_OUT_OF_LINE Axis phase_of(const Axis& axis, long phase, long& first_tap) {
-  first_tap = (phase + axis.padding) % axis.stride;
-  const long taps = max(0, ceil_div(axis.taps - first_tap, axis.stride));
-  const long padding = (taps - 1) * axis.dilation - (phase + axis.padding) / axis.stride;
-  return {axis.inputs, ceil_div(axis.outputs - phase, axis.stride), taps, 1, padding, axis.dilation};
-}
-
 using Convolve = Status (*)(const FilterProduct&);
 
 CE_OUT_OF_LINE Status run_plain(ConvolutionArguments of, const Epilogue& epilogue, long group_stride,
@@ -83,21 +74,12 @@ CE_OUT_OF_LINE Status run_convolution(const ConvolutionArguments& of, Convolve c
   if (!constants.data()) return out_of_memory;
   const long ahead = 2 * tile_rows * of.output.column_stride;
   const Epilogue epilogue = of.epilogue.prepare(of.output.data, channels, ahead, constants.data());
-  const Images &w = of.filters, &y = of.output;
-  if (!of.transposed) return run_plain(of, epilogue, of.output_channels * w.batch_stride, convolve);
-
-  for (long row = 0; row < of.down.stride; ++row) {
-    for (long column = 0; column < of.across.stride; ++column) {
-      ConvolutionArguments phase = of;
-      long tap_row, tap_column;
-      phase.down = phase_of(of.down, row, tap_row);
-      phase.across = phase_of(of.across, column, tap_column);
-      phase.filters = {w.at(0, 0, tap_row, tap_column), w.channel_stride, w.batch_stride,
-                       w.row_stride * of.down.stride, w.column_stride * of.across.stride};
-      phase.output = {y.at(0, 0, row, column), y.batch_stride, 1,
-                      y.row_stride * of.down.stride, y.column_stride * of.across.stride};
-      if (const Status status = run_plain(phase, epilogue, of.input_channels * w.batch_stride, convolve)) return status;
-    }
+  const long group_stride = (of.transposed ? of.input_channels : of.output_channels) * of.filters.batch_stride;
+  if (!of.transposed) return run_plain(of, epilogue, group_stride, convolve);
+  for (long number = 0; number < of.down.stride * of.across.stride; ++number) {
+    ConvolutionArguments phase = phase_of(of, number);
+    phase.filters.batch_stride = of.filters.channel_stride, phase.filters.channel_stride = of.filters.batch_stride;
+    if (const Status status = run_plain(phase, epilogue, group_stride, convolve)) return status;
   }
   return done;
 }

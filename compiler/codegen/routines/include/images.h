@@ -34,6 +34,32 @@ struct ConvolutionArguments {
   CE_INLINE long taps() const { return down.taps * across.taps; }
 };
 
+// The outputs phase, phase + stride, ... of a transposed convolution are a plain one, with flipped filters, over
+// every stride-th tap from `first_tap`.
+CE_OUT_OF_LINE Axis phase_of(const Axis& axis, long phase, long& first_tap) {
+  first_tap = (phase + axis.padding) % axis.stride;
+  const long taps = max(0, ceil_div(axis.taps - first_tap, axis.stride));
+  const long padding = (taps - 1) * axis.dilation - (phase + axis.padding) / axis.stride;
+  return {axis.inputs, ceil_div(axis.outputs - phase, axis.stride), taps, 1, padding, axis.dilation};
+}
+
+// A transposed convolution has a phase for each pair of remainders by its strides.
+CE_INLINE ConvolutionArguments phase_of(const ConvolutionArguments& of, long number) {
+  const long row = number / of.across.stride, column = number % of.across.stride;
+  const auto spaced = [&](const Images& all, long row, long column) {
+    return Images{all.at(0, 0, row, column), all.batch_stride, all.channel_stride, all.row_stride * of.down.stride,
+                  all.column_stride * of.across.stride};
+  };
+  ConvolutionArguments phase = of;
+  long tap_row, tap_column;
+  phase.down = phase_of(of.down, row, tap_row);
+  phase.across = phase_of(of.across, column, tap_column);
+  phase.filters = spaced(of.filters, tap_row, tap_column);
+  phase.output = spaced(of.output, row, column);
+  if (of.epilogue.residual) phase.epilogue.residual += phase.output.data - of.output.data;
+  return phase;
+}
+
 // The patches under a run of output pixels, for some channels: term k of a pixel is at its base plus offsets[k].
 // They are copied, with their padding, unless they can be read where they lie. The copy is a few percent of the work
 // that follows, and leaves the inner loop with no borders.

@@ -3,9 +3,8 @@
 
 extern "C" int ce_wide_depthwise(const ce::DepthwiseArguments* of) {
   using ce::Channelwise;
-  const long taps = of->depthwise.across.taps, stride = of->depthwise.across.stride;
-  if (taps == 5 && stride == 1) return ce::run_depthwise(*of, &Channelwise::slide<5, 1>);
-  if (taps == 5 && stride == 2) return ce::run_depthwise(*of, &Channelwise::slide<5, 2>);
-  if (taps == 7 && stride == 1) return ce::run_depthwise(*of, &Channelwise::slide<7, 1>);
-  return ce::run_depthwise(*of, nullptr);
+  return ce::run_depthwise(*of, [](long taps, long stride) -> Channelwise::Run {
+    if (taps == 5 && stride <= 2) return stride == 1 ? &Channelwise::slide<5, 1> : &Channelwise::slide<5, 2>;
+    return taps == 7 && stride == 1 ? &Channelwise::slide<7, 1> : nullptr;
+  });
 }
