@@ -37,6 +37,7 @@ class Builder:
         self.metadata = metadata
         self.constants: dict[str, torch.Tensor] = {}
         self.place = place
+        self.asked: list[fx.Node] = []  # the calls, in the order in which they were added or were found again
         self._known: dict[tuple[Any, ...], fx.Node] = {}
 
     def placeholder(self, name: str, value: Any, meta: Place | None = None) -> fx.Node:
@@ -68,12 +69,15 @@ class Builder:
         node = self._known.get(key)
         if node is None or node.meta.get("discarded"):
             node = self._known[key] = self.add_distinct(op, args, kwargs, value)
+        else:
+            self.asked.append(node)
         return node
 
     def add_distinct(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node:
         name = name_of(op) if hasattr(op, "overloadpacket") else op.__name__
         node = append(self.graph, op, args, kwargs, name.strip("_"))
         node.meta = {**self.place(), "val": value}
+        self.asked.append(node)
         return node
 
     def item(self, node: fx.Node, position: int) -> fx.Node:

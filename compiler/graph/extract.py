@@ -37,9 +37,13 @@ def extract(
     outputs: Sequence[Any],
     kept: Sequence[fx.Node] = (),
     writes: Sequence[tuple[fx.Node, fx.Node]] = (),
-    backward: bool = False,
+    backward: Sequence[fx.Node] | None = None,
 ) -> fx.GraphModule:
-    """`inputs` become the placeholders. In a backward graph, a recomputed node goes just before its first use."""
+    """`inputs` become the placeholders.
+
+    `backward` has a backward pass's nodes in its own order, which is not the builder's if it shares some with an
+    earlier pass. A recomputed node then goes just before its first use.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in inputs:
         copies[node] = graph.create_node("placeholder", "input", name=node.meta.get("late", node).name)
@@ -47,11 +51,12 @@ def extract(
         copies[node].meta = {key: value for key, value in node.meta.items() if key != "late"}
     roots = [*(node for node in outputs if isinstance(node, fx.Node)), *kept, *(source for _, source in writes)]
     needed = ancestors(roots, copies)
-    in_order = [node for node in builder.graph.nodes if node in needed and (not backward or "backward" in node.meta)]
+    nodes = builder.graph.nodes if backward is None else (node for node in backward if "backward" in node.meta)
+    in_order = [node for node in nodes if node in needed]
     for node in (*in_order, *roots):
         _copy_with_sources(node, graph, copies)
     for copy in copies.values():
-        if backward and isinstance(copy.target, Repeatable):
+        if backward is not None and isinstance(copy.target, Repeatable):
             copy.target = replace(copy.target, again=True)
     for target, source in writes:
         write = append(graph, aten.copy_.default, (copies[target], copies[source]), {}, f"write_{target.name}")

@@ -7,7 +7,7 @@ only when a backward pass asks for it, for just the results that have a gradient
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -53,6 +53,12 @@ class Backward:
     layouts: list[tuple | None]  # the shape, strides, dtype and device in which it takes each tensor, if it minds
 
 
+class _Pass(NamedTuple):
+    gradients: list[fx.Node | None]
+    effects: list[fx.Node]  # the new nodes that have some
+    order: list[fx.Node]
+
+
 class Joint:
     def __init__(self, trace: Trace, planner: Planner, kept: Sequence[fx.Node], has_lowering: HasLowering) -> None:
         self._trace = trace
@@ -60,7 +66,7 @@ class Joint:
         self._symbols = planner.boundary.symbols
         self._inputs = [given for given in trace.inputs if given.requires_grad]
         self._result_count = len(planner.results)
-        self._recorded: dict[Request, tuple[list[fx.Node | None], list[fx.Node]]] = {}
+        self._recorded: dict[Request, _Pass] = {}
         self.input_positions = [given.position for given in self._inputs]
         self.forward_outputs = [result.node for result in planner.results]
         self.saved: list[Saved] = []
@@ -74,7 +80,7 @@ class Joint:
             }
             forward = ancestors([*self.forward_outputs, *kept, *(source for _, source in planner.writes)])
             self._late = LateTensors(trace, planner)
-            self.gradients, self.effects = self._record(Request(tuple(self._tangents)))
+            self.gradients, self.effects, _ = self._record(Request(tuple(self._tangents)))
             self.choices = self._partition(planner, forward, has_lowering)
         self._numbers = [self._builder.placeholder(name, number) for name, number in self._symbols.numbers.items()]
         self.tangents = list(self._tangents.values())
@@ -88,7 +94,7 @@ class Joint:
         """`orders` gives the dimension orders that the back end chose for the forward outputs."""
         guards = guard_count(self._trace.fake_mode)
         with self._trace.resumed():
-            gradients, effects = self._record(request)
+            gradients, effects, order = self._record(request)
         if guard_count(self._trace.fake_mode) != guards:
             raise Unsupported("this backward pass assumes more about the sizes than the forward pass checks")
         tangents = [self._tangents[root] for root in request.defined]
@@ -96,7 +102,7 @@ class Joint:
         if any(node.op == "placeholder" and node not in self._saved_nodes and node not in tangents for node in used):
             raise Unsupported("this backward pass needs a value that the forward pass did not save")
         saved = [node for node in self._saved_nodes if node in used]
-        module = extract(self._builder, [*self._numbers, *saved, *tangents], gradients, effects, backward=True)
+        module = extract(self._builder, [*self._numbers, *saved, *tangents], gradients, effects, backward=order)
         needs = [self._saved_nodes[node] for node in saved]
         placeholders = module.graph.find_nodes(op="placeholder")[len(self._numbers) :]
         for placeholder, need in zip(placeholders, needs):
@@ -117,11 +123,12 @@ class Joint:
             "gradient", self._builder.blank(value).meta["val"], result.meta | {"backward": True}
         )
 
-    def _record(self, request: Request) -> tuple[list[fx.Node | None], list[fx.Node]]:
-        """Run autograd on the fakes. Returns the gradients' nodes, and the new nodes that have effects."""
+    def _record(self, request: Request) -> _Pass:
+        """Run autograd on the fakes."""
         if request in self._recorded:
             return self._recorded[request]
         trace, recorder, last = self._trace, self._trace.recorder, self._builder.last()
+        first = len(self._builder.asked)
         trace.in_backward, recorder.on_read = True, self._late.note_read
         recorder.masked_writes.in_backward = True
         edges = [
@@ -140,8 +147,8 @@ class Joint:
         finally:
             trace.in_backward = False
         effects = [node for node in self._builder.nodes_after(last) if has_effect(node)]
-        self._recorded[request] = gradients, effects
-        return gradients, effects
+        self._recorded[request] = _Pass(gradients, effects, self._builder.asked[first:])
+        return self._recorded[request]
 
     def _packed(self, gradient: torch.Tensor) -> fx.Node:
         node = self._trace.recorder.read(gradient)

@@ -5,10 +5,12 @@ all that it reads from what is saved, through ops that are cheap enough to repea
 values is a minimum cut between the ops that may not be repeated and the backward pass.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import fx
@@ -137,8 +139,17 @@ class Partitioner:
         stays_inside = all(user.meta.get("checkpoint") == region for user in readers) and node not in self._results
         if region is not None and stays_inside:
             return size * _CHECKPOINT_PENALTY
-        stored = node in self._results or self._needs_memory(_maker(node))
+        stored = node in self._results or self._needs_memory(_maker(node)) or self._lie_apart(readers)
         return size if stored or any(not self._is_elementwise(user) for user in readers) else 2 * size
+
+    def _lie_apart(self, readers: Sequence[fx.Node]) -> bool:
+        """Whether a matmul comes between them, as between those of a residual stream. One kernel cannot hold them."""
+        return len({self._products_before[reader] for reader in readers}) > 1
+
+    @cached_property
+    def _products_before(self) -> dict[fx.Node, int]:
+        nodes = sorted(self._forward)
+        return dict(zip(nodes, itertools.accumulate(is_contraction(node.target) for node in nodes)))
 
     def _is_elementwise(self, node: fx.Node) -> bool:
         op = node.target
