@@ -122,12 +122,17 @@ class Array:
         body = self.definition.body
         return body.op == "read" and not body.children and body.detail.source.device == self.device
 
+    @property
+    def is_read_through(self) -> bool:
+        """Whether reading it gives its definition, so that no reader ever names it."""
+        return isinstance(self.definition, Map) and (self.is_view or self.definition.body.op in ("const", "index"))
+
     def read(self, coords: Sequence[Size], mask: Expr = ops.TRUE) -> Expr:
         """One element. `coords` must be in range wherever `mask` holds; elsewhere the value is unspecified."""
         if 0 in self.shape:
             return ops.const(0, self.dtype)
         coords = tuple([0 if size == 1 else coord for coord, size in zip(coords, self.shape, strict=True)])
-        if isinstance(self.definition, Map) and (self.is_view or self.definition.body.op in ("const", "index")):
+        if isinstance(self.definition, Map) and self.is_read_through:
             return Rewriter(dict(zip(self.definition.axes, coords)), mask=mask).value(self.definition.body)
         return ops.read(self, coords, mask)
 
@@ -192,6 +197,14 @@ class Binding(NamedTuple):
     dim: int = 0
 
 
+class Repeat(NamedTuple):
+    """Some like layers, by the names of their nodes, of which one stands for `times` layers of the real graph."""
+
+    layers: frozenset[str]
+    one: frozenset[str]
+    times: int
+
+
 @dataclass
 class Program:
     inputs: list[Array | None] = field(default_factory=list)  # None for a number
@@ -201,6 +214,12 @@ class Program:
     bindings: dict[Symbol | Real, Binding] = field(default_factory=dict)
     # Symbols that the host computes, as sympy expressions over the names of the bound ones.
     formulas: dict[Symbol | Real, Any] = field(default_factory=dict)
+    repeats: list[Repeat] = field(default_factory=list)
+
+    def readers_like(self, reader: Origin, source: Origin) -> int:
+        """How many nodes of the real graph read `source` as `reader` does: one in each layer, if they all share it."""
+        shared = (each for each in self.repeats if reader.node in each.one and source.node not in each.layers)
+        return max((each.times for each in shared), default=1) if self.repeats else 1
 
     def __str__(self) -> str:
         lines = [f"{array}  # input" for array in self.inputs if array]

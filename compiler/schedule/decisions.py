@@ -35,6 +35,7 @@ class Decision:
     sequel: str | None = None
     seconds: float | None = None  # of the fused kernel, if the autotuner timed it ...
     parts_seconds: float | None = None  # ... and of a kernel for each of its nodes
+    third: Origin | None = None  # another node, which the reason names as {third}
 
     @classmethod
     def refused(cls, producer: Origin, consumer: Origin, refusal: Refusal, lost: int) -> "Decision":
@@ -49,6 +50,7 @@ class Decision:
 
     def row(self) -> Row:
         def named(text: str) -> str:
+            text = text.replace("{third}", self.third.node) if self.third else text
             return text.replace("{producer}", self.producer.node).replace("{consumer}", self.consumer.node)
 
         return {
@@ -80,10 +82,10 @@ def epilogue_decisions(program: Program) -> Iterator[Decision]:
     """The fusions that were made before scheduling, into the routines for matmul and convolution."""
     for call in program.steps:
         if isinstance(call, LibraryCall) and isinstance(call.target, Routine):
-            reason = f"the routine for {call.origin.node} also does {{consumer}}, so {{producer}} never goes to memory"
+            reason = "the routine for {third} also does {consumer}, so {producer} never goes to memory"
             pairs = itertools.pairwise([call.origin, *call.absorbed])
             for (producer, consumer), spared in zip(pairs, call.target.spared_bytes):
-                yield Decision(producer, consumer, True, "epilogue", reason, 2 * spared)
+                yield Decision(producer, consumer, True, "epilogue", reason, 2 * spared, third=call.origin)
 
 
 def bytes_of(array: Array) -> int:

@@ -127,9 +127,10 @@ class _Fusion:
                 first, second = sorted((other, group), key=lambda each: each.position)
                 if not isinstance(outcome := self._try(first, second, source, forced=False), Refusal):
                     group = outcome
-                    reason = f"{{producer}} and {{consumer}} both read {source.origin.node}, and now read it once"
+                    reason = "{producer} and {consumer} both read {third}, and now read it once"
                     pair = sibling.reader_of(source), stage.reader_of(source)
-                    self._siblings.append(Decision(*pair, True, "shared-read", reason, bytes_of(source)))
+                    decision = Decision(*pair, True, "shared-read", reason, bytes_of(source), third=source.origin)
+                    self._siblings.append(decision)
 
     def _try(self, first: Group, second: Group, shared: Array | None, forced: bool) -> Group | Refusal:
         if refusal := self._never(first, second):

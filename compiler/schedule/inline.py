@@ -84,12 +84,13 @@ def _choose(draft: Draft, overrides: Overrides, written: set[Array], staged: Sta
     }
     exprs = {array: list(ops.walk(values_of(definition))) for array, definition in definitions.items()}
     read_counts: Counter[Array] = Counter()
+    readers_like = draft.program.readers_like
     readers: dict[Array, dict[Origin, None]] = {}
     for array, definition in definitions.items():
         points = hint(product(axis.extent for axis in definition.axes + getattr(definition, "over", ())))
         for expr in exprs[array]:
             if expr.op == "read":
-                read_counts[expr.detail.source] += points
+                read_counts[expr.detail.source] += points * readers_like(array.origin, expr.detail.source.origin)
                 readers.setdefault(expr.detail.source, {})[array.origin] = None
     needed = draft.pinned | written | {each.base for each in definitions.values() if isinstance(each, Scatter)}
 
@@ -107,7 +108,8 @@ def _choose(draft: Draft, overrides: Overrides, written: set[Array], staged: Sta
             staged.stored_because[array] = reason
             continue
         recipes[array] = recipe
-        staged.decisions += (_inlined(array, consumer, evaluations, len(consumers)) for consumer in consumers)
+        count = sum(readers_like(consumer, array.origin) for consumer in consumers)
+        staged.decisions += (_inlined(array, consumer, evaluations, count) for consumer in consumers)
     return set(recipes)
 
 

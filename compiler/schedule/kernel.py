@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import torch
@@ -128,6 +128,15 @@ class Kernel:
     device: torch.device
     scatters: bool = False
 
+    @property
+    def pattern(self) -> Kernel:
+        """The kernel that was scheduled, which in like layers is another layer's."""
+        return self
+
+    def own(self, buffer: Buffer) -> Buffer:
+        """What it has in the place of one of its pattern's buffers."""
+        return buffer
+
     @cached_property
     def all_stores(self) -> list[Store]:
         return [store for sweep in self.sweeps for store in sweep.stores] + self.stores
@@ -203,6 +212,55 @@ class Kernel:
             lines += [f"        {store.buffer.name}[{store.offset}] = {store.value}" for store in sweep.stores]
         lines += [f"    {store.buffer.name}[{store.offset}] = {store.value}" for store in self.stores]
         return "\n".join(lines)
+
+
+class RepeatedKernel(Kernel):
+    """A kernel of one layer, on the buffers of a like layer. Its own values are built only if somebody looks."""
+
+    def __init__(self, like: Kernel, buffers: Mapping[Buffer, Buffer], origins: list[Origin]) -> None:
+        pattern = self._pattern = like.pattern
+        self._own = {buffer: buffers[like.own(buffer)] for buffer in pattern.buffers}
+        shared = (each.name for each in fields(Kernel) if each.name not in ("sweeps", "stores"))
+        vars(self).update({name: getattr(pattern, name) for name in shared}, origins=origins, numbers=pattern.numbers)
+        vars(self).update(buffers=list(self._own.values()), written=[self._own[each] for each in pattern.written])
+
+    @property
+    def pattern(self) -> Kernel:
+        return self._pattern
+
+    def own(self, buffer: Buffer) -> Buffer:
+        return self._own[buffer]
+
+    def traffic(self) -> Size:
+        return self._pattern.traffic()
+
+    def work(self, cost: Callable[[Expr], int]) -> Size:
+        return self._pattern.work(cost)
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:  # type: ignore[override]
+        origins, sweeps = dict(zip(self._pattern.origins, self.origins)), []
+        for sweep in self._pattern.sweeps:
+            totals = []
+            for old in sweep.accumulators:
+                origin = old.origin and origins.get(old.origin)
+                totals.append(replace(old, value=self._rewriter.value(old.value), origin=origin))
+                self._rewriter.assuming({old.result: totals[-1].result})
+            sweeps.append(Sweep(totals, self._rewritten(sweep.stores)))
+        return sweeps
+
+    @cached_property
+    def stores(self) -> list[Store]:  # type: ignore[override]
+        _ = self.sweeps  # which tells the rewriter of the totals
+        return self._rewritten(self._pattern.stores)
+
+    @cached_property
+    def _rewriter(self) -> Rewriter:
+        own = self._own
+        return Rewriter({}, lambda source, coords, mask: ops.read(own[source], coords, mask))
+
+    def _rewritten(self, stores: list[Store]) -> list[Store]:
+        return [replace(store.rewritten(self._rewriter), buffer=self._own[store.buffer]) for store in stores]
 
 
 @dataclass(eq=False)

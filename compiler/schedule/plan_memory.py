@@ -131,13 +131,13 @@ def _overwritable(step: Step, new: Buffer, dying: list[Buffer], slots: Mapping[B
     """The dying buffers whose every read is of the element that `new` then gets, in the sweep that is last."""
     if not isinstance(step, Kernel) or step.scatters:
         return
-    last_stores = step.sweeps[-1].stores if step.sweeps else step.stores
-    for store in last_stores:
-        if store.buffer is not new or (step.sweeps and step.stores):
+    pattern = step.pattern
+    for store in pattern.sweeps[-1].stores if pattern.sweeps else pattern.stores:
+        if step.own(store.buffer) is not new or (pattern.sweeps and pattern.stores):
             continue
         for old in dying:
             if old in slots and old not in step.written and old.dtype.itemsize == new.dtype.itemsize:
-                reads = [load.detail.coords for load in step.loads if load.detail.source is old]
+                reads = [load.detail.coords for load in pattern.loads if step.own(load.detail.source) is old]
                 if old.span == new.span == new.array.numel and all(coords == (store.offset,) for coords in reads):
                     yield old
 

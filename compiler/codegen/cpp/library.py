@@ -34,7 +34,7 @@ class CppFunction:
     code: str
     kernels: list[Kernel]
     vector_bits: int
-    named: dict[str, Expr]  # the value of each of its variables, in the first of `kernels`
+    named: dict[str, Expr]  # the value of each of its variables, in the pattern of the first of `kernels`
 
     @property
     def entry(self) -> str:
@@ -42,7 +42,10 @@ class CppFunction:
 
     def commented(self, attribution: Attribution) -> str:
         """The code with the user's ops and lines beside it. They stay out of what is built, and so of its cache key."""
-        origins, lines = attribution.origins(self.kernels[0]), [f"// {line}" for line in provenance(self.kernels)]
+        origins, lines = (
+            attribution.origins(self.kernels[0].pattern),
+            [f"// {line}" for line in provenance(self.kernels)],
+        )
         for line in self.code.split("\n"):
             subject = _SUBJECT_OF_LINE.match(line)
             origin = subject and origins.get(self.named.get(subject[1] or subject[2]))  # type: ignore[arg-type]
@@ -54,8 +57,9 @@ def generate(
     kernels: Sequence[Kernel], vector_bytes: int, threads: int, variants: Mapping[Kernel, Variant] | None = None
 ) -> tuple[list[CppFunction], dict[Kernel, Launch]]:
     alike: dict[tuple, dict[Kernel, KernelText]] = {}
+    written = functools.cache(write_kernel)
     for kernel in kernels:
-        text = write_kernel(kernel, vector_bytes, threads, (variants or {}).get(kernel, Variant()))
+        text = written(kernel.pattern, vector_bytes, threads, (variants or {}).get(kernel, Variant()))
         alike.setdefault((text.body.pieces, text.declarations), {})[kernel] = text
     names, functions, launches = Names(), [], {}
     for texts in alike.values():
@@ -66,7 +70,9 @@ def generate(
         code = _code(name, declarations, body)
         functions.append(CppFunction(name, code, list(texts), example.vector_bits, example.named))
         for (kernel, text), own in zip(texts.items(), values):
-            arguments: list[Word] = [Pointer(each) if isinstance(each, Buffer) else each for each in text.arguments]
+            arguments: list[Word] = [
+                Pointer(kernel.own(each)) if isinstance(each, Buffer) else each for each in text.arguments
+            ]
             launches[kernel] = Launch(functions[-1].entry, (text.tasks, text.work, *arguments, *own), kernel)
     return functions, launches
 

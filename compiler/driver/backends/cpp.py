@@ -44,6 +44,7 @@ class Cpp(KernelBackend):
     device_types = frozenset({"cpu"})
     variants = tuple(variant.name for variant in VARIANTS)
     bounds_sizes = True
+    repeats_layers = True
 
     @property
     def target(self) -> Target:

@@ -59,6 +59,8 @@ class KernelBackend(Backend, Protocol):
     variants: ClassVar[Sequence[str]] = ("default",)  # the ways to write a kernel, among which the autotuner chooses
     # Whether its kernels are better for knowing that a size is not huge, which costs a guard.
     bounds_sizes: ClassVar[bool] = False
+    # Whether it schedules a layer alike among few and among many, and builds a `RepeatedKernel` from its pattern.
+    repeats_layers: ClassVar[bool] = False
 
     @property
     def target(self) -> Target:

@@ -8,14 +8,18 @@ from compiler.driver.pipeline.autotune import autotune
 from compiler.schedule.bodies import flattened, with_bodies
 from compiler.schedule.decisions import Overrides
 from compiler.schedule.kernel import Schedule
+from compiler.schedule.stretch import schedule_once_per_layer
 
 
 def build_with_bodies(backend: KernelBackend, graph: GraphModule, overrides: Overrides) -> tuple[Schedule, Built]:
     tuned: list[Built] = []
 
     def schedule_one(module: GraphModule) -> Schedule:
+        tunes = backend.options.tunes and backend.machine is not None
+        if backend.repeats_layers and not tunes and overrides == Overrides():  # an override names one layer's node
+            return schedule_once_per_layer(module, backend.lower, lambda each: backend.schedule(each, overrides))
         lowered = backend.lower(module, overrides.split)
-        if not backend.options.tunes or backend.machine is None:
+        if not tunes:
             return backend.schedule(lowered, overrides)
         schedule, alone = autotune(backend, lowered, overrides)
         tuned.append(alone)
