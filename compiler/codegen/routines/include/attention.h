@@ -8,6 +8,11 @@ constexpr long most_queries = 256, fewest_shared_queries = 64;  // that share on
 
 class Attention {
  public:
+  struct Task {
+    long batch, head, key_head;
+    Range queries;
+  };
+
   CE_INLINE Attention(const AttentionArguments& of, long query_block, float* memory)
       : of(of), parts{memory}, strips(parts.take(ceil_div(query_block, panel_columns) * strip_rows, panel_columns)) {}
 
@@ -16,16 +21,25 @@ class Attention {
   // The padding of the blocks is multiplied too, and a denormal left there would be slow.
   CE_INLINE void clear_blocks() const { clear(row_of(keys, 0), scores.data - keys.data); }
 
-  CE_INLINE void attend(long batch, long head, Range queries) const {
-    const long key_head = head / (of.heads / of.key_heads), seen = of.keys_seen_by(queries.end - 1);
-    const long block = round_up(even_block(seen, most_keys), tile_rows);
+  // Heads often lie interleaved, in rows too short for the CPU to fetch ahead by itself. So `next` is fetched here.
+  CE_INLINE void attend(const Task& task, const Task& next) const {
+    const auto [batch, head, key_head, queries] = task;
+    const long seen = of.keys_seen_by(queries.end - 1), steps = ceil_div(queries.size(), panel_columns);
+    const long block = round_up(even_block(seen, most_keys), tile_rows), all_steps = steps * ceil_div(seen, max(1, block));
+    Lookahead ahead[4] = {
+        of.query.of(next.batch, next.head).from(next.queries.begin, 0).lookahead(next.queries.size(), of.key_size, all_steps),
+        of.output.of(batch, head).from(queries.begin, 0).lookahead(queries.size(), of.value_size, all_steps)};
     for (long first = queries.begin; first < queries.end; first += panel_columns)
       start(strip_at(queries, first), batch, head);
     for (long key = 0; key < seen; key += block) {
-      const long count = min(block, seen - key);
+      const long count = min(block, seen - key), later = key + block < seen ? key + block : 0;
       of.key.of(batch, key_head).from(key, 0).widen(row_of(keys, 0), keys.row_stride, count, of.key_size);
       of.value.of(batch, key_head).from(key, 0).widen(row_of(values, 0), values.row_stride, count, of.value_size);
+      const Task& reader = later ? task : next;
+      ahead[2] = of.key.of(reader.batch, reader.key_head).from(later, 0).lookahead(block, of.key_size, steps);
+      ahead[3] = of.value.of(reader.batch, reader.key_head).from(later, 0).lookahead(block, of.value_size, steps);
       for (long first = queries.begin; first < queries.end; first += panel_columns) {
+        for (Lookahead& each : ahead) each.step();
         const Strip strip = strip_at(queries, first);
         const Range own{key, min(key + count, of.keys_seen_by(strip.queries.end - 1))};
         if (own.size() > 0) add(strip, batch, head, own);
@@ -114,16 +128,18 @@ extern "C" int ce_attention(const ce::AttentionArguments* arguments) {
   const long for_balance = min(ceil_div(4 * threads, heads), ceil_div(of.queries, fewest_shared_queries));
   const long blocks = max(ceil_div(of.queries, most_queries), for_balance);
   const long longest = ceil_div(ceil_div(of.queries, panel_columns), blocks) * panel_columns;
+  // Early and late blocks take turns, so that a share of a causal head is as much work as any other.
+  const auto task_at = [&](long number) -> Attention::Task {
+    const long head = number / blocks % of.heads, turn = number % blocks;
+    const Range queries = share(of.queries, turn % 2 ? turn / 2 : blocks - 1 - turn / 2, blocks, panel_columns);
+    return {number / blocks / of.heads, head, head / (of.heads / of.key_heads), queries};
+  };
   Tasks tasks(heads * blocks, threads);
   const long floats = Attention(of, longest, nullptr).floats();
   return parallel_with_scratch(of.work(), floats, [&](int thread, int threads, float* scratch) {
     const Attention attention(of, longest, scratch);
     attention.clear_blocks();
-    for (Tasks::Worker worker{tasks, thread, threads}; worker.next();) {
-      // Early and late blocks take turns, so that a share of a causal head is as much work as any other.
-      const long head = worker.task / blocks, turn = worker.task % blocks;
-      const Range queries = share(of.queries, turn % 2 ? turn / 2 : blocks - 1 - turn / 2, blocks, panel_columns);
-      attention.attend(head / of.heads, head % of.heads, queries);
-    }
+    for (Tasks::Worker worker{tasks, thread, threads}; worker.next();)
+      attention.attend(task_at(worker.task), task_at(min(worker.task + 1, worker.end - 1)));
   });
 }

@@ -27,10 +27,8 @@ struct KeyGradients {
     Parts parts{sums};
     const KeyGradients own(of, parts);
     const long batch = task / of.key_heads, head = task % of.key_heads;
-    for (long key = 0; key < of.keys; ++key)
-      of.key_gradient.of(batch, head).from(key, 0).set_row(row_of(own.of_keys, key), of.key_size);
-    for (long key = 0; key < of.value_rows; ++key)
-      of.value_gradient.of(batch, head).from(key, 0).set_row(row_of(own.of_values, key), of.value_size);
+    of.key_gradient.of(batch, head).set(own.of_keys.data, own.of_keys.row_stride, of.keys, of.key_size);
+    of.value_gradient.of(batch, head).set(own.of_values.data, own.of_values.row_stride, of.value_rows, of.value_size);
   }
 };
 

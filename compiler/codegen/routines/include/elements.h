@@ -1,6 +1,6 @@
 // Tensors whose elements may be narrower than float32. They are widened as they are loaded, which loses nothing, and
 // rounded to the nearest, ties to even, as they are stored.
-// Needs: simd.h
+// Needs: pack.h
 
 namespace ce {
 
@@ -46,19 +46,29 @@ CE_OUT_OF_LINE Vec gather_widened(const char* from, long count, long step = byte
 }
 
 template <Element element>
-CE_OUT_OF_LINE void widen_run(float* to, const char* from, long count, long stride) {
-  const long step = stride * bytes_of<element>;
-  long i = 0;
-  if (stride == 1)
-    for (; i + lanes <= count; i += lanes) store(to + i, load_widened<element>(from + i * bytes_of<element>));
-  for (; i < count; i += lanes) store(to + i, gather_widened<element>(from + i * step, min(lanes, count - i), step));
+CE_OUT_OF_LINE void widen_rows(float* to, long to_stride, const char* from, long row_stride, long column_stride,
+                               long rows, long columns) {
+  constexpr long bytes = bytes_of<element>;
+  const long whole = column_stride == 1 ? columns / lanes * lanes : 0, step = column_stride * bytes;
+  for (; rows > 0; --rows, to += to_stride, from += row_stride * bytes) {
+    for (long i = 0; i < whole; i += lanes) store(to + i, load_widened<element>(from + i * bytes));
+    for (long i = whole; i < columns; i += lanes)
+      store(to + i, gather_widened<element>(from + i * step, min(lanes, columns - i), step));
+  }
 }
 
 CE_INLINE Shorts rounded(Vec x, Element half) {
   Shorts narrow;
   if (half == bfloat16) {
     const Bits bits = (Bits)x, nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(x == x ? nearest : Bits{} + 0x7fc0, Shorts);
+    const Bits wide = x == x ? nearest : Bits{} + 0x7fc0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    Shorts high;
+    asm("vextracti128 $1, %2, %1\n\tvpackusdw %1, %x2, %0" : "=x"(narrow), "=&x"(high) : "x"(wide));
+    return narrow;
+#else
+    return __builtin_convertvector(wide, Shorts);
+#endif
   }
 #ifdef __AVX2__
   asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
@@ -81,28 +91,36 @@ struct TypedMatrix {
 
   // Copies rows to floats, `to_stride` apart. Each is filled up to a whole vector with zeros.
   __attribute__((noinline)) void widen(float* to, long to_stride, long rows, long columns) const {
-    const auto run = element == bfloat16  ? widen_run<bfloat16>
-                     : element == float16 ? widen_run<float16>
-                     : element == int8    ? widen_run<int8>
-                                          : widen_run<float32>;
-    const long step = row_stride * bytes_in(element);
-    for (long row = 0; row < rows; ++row) run(to + row * to_stride, data + row * step, columns, column_stride);
+    const auto run = element == bfloat16  ? widen_rows<bfloat16>
+                     : element == float16 ? widen_rows<float16>
+                     : element == int8    ? widen_rows<int8>
+                                          : widen_rows<float32>;
+    run(to, to_stride, data, row_stride, column_stride, rows, columns);
   }
 
-  // Sets the start of the first row, which is contiguous and holds floats of some width. `values` is whole vectors.
-  __attribute__((noinline)) void set_row(const float* values, long count) const {
+  // The other way, for contiguous rows of floats of some width. The rows of `values` are whole vectors.
+  __attribute__((noinline)) void set(const float* values, long stride, long rows, long columns) const {
     const Element kind = element;
-    char* const to = data;
-    for (long i = 0; i < count; i += lanes) {
-      const Vec x = load(values + i);
+    const long whole = columns / lanes * lanes, step = row_stride * bytes_in(kind);
+    for (char* to = data; rows > 0; --rows, to += step, values += stride) {
       if (kind == float32) {
-        FirstLanes(count - i).store((float*)to + i, x);
-      } else if (const Shorts narrow = rounded(x, kind); count - i >= lanes) {
-        *(Shorts*)(to + 2 * i) = narrow;
-      } else {
-        for (long lane = 0; lane < count - i; ++lane) ((unsigned short*)to)[i + lane] = narrow[lane];
+        for (long i = 0; i < whole; i += lanes) store((float*)to + i, load(values + i));
+        if (whole < columns) FirstLanes(columns - whole).store((float*)to + whole, load(values + whole));
+        continue;
       }
+      for (long i = 0; i < whole; i += lanes) *(Shorts*)(to + 2 * i) = rounded(load(values + i), kind);
+      if (whole == columns) continue;
+      const Shorts rest = rounded(load(values + whole), kind);
+      for (long i = whole; i < columns; ++i) ((unsigned short*)to)[i] = rest[i - whole];
     }
+  }
+
+  // A Lookahead counts in floats. That its strides are rounded only moves what is fetched.
+  __attribute__((noinline)) Lookahead lookahead(long rows, long columns, long steps) const {
+    if (column_stride != 1) return row_stride == 1 ? transposed().lookahead(columns, rows, steps) : Lookahead{};
+    const long bytes = bytes_in(element);
+    Lookahead lookahead({(const float*)data, row_stride * bytes / 4, 1}, rows, ceil_div(columns * bytes, 4));
+    return lookahead.spread_over(steps), lookahead;
   }
 };
 

@@ -43,7 +43,7 @@ CE_OUT_OF_LINE void store_transposed(TypedMatrix to, Matrix from, long rows, lon
   for (long row = 0; row < rows; row += lanes) {
     const long count = min(lanes, rows - row);
     pack(row_of(spare, 0), spare.row_stride, from.from(0, row).transposed(), count, columns);
-    for (long r = 0; r < count; ++r) to.from(row + r, 0).set_row(row_of(spare, r), columns);
+    to.from(row, 0).set(spare.data, spare.row_stride, count, columns);
   }
 }
 

@@ -139,6 +139,15 @@ CE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// The sum keeps its register. In a loop that uses nearly all of them, GCC would move sums about, and spill some.
+CE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#ifdef __AVX2__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // Each gives `b` if either is NaN. GCC would compare and blend where one is a constant.
 CE_INLINE Vec larger(Vec a, Vec b) {
 #ifdef __AVX2__

@@ -24,7 +24,7 @@ CE_OUT_OF_LINE void dot_widened(float* sums, long stride, long apart, Matrix lef
       CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = load_once(lefts[r] + at);
       CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) {
         const Vec y = read(c);
-        CE_UNROLLED for (int r = 0; r < rows; ++r) partial[r][c] = multiply_add(x[r], y, partial[r][c]);
+        CE_UNROLLED for (int r = 0; r < rows; ++r) add_product(partial[r][c], x[r], y);
       }
     };
     const auto add_vector = [&](long at) __attribute__((always_inline)) {

@@ -66,7 +66,7 @@ struct ThinAttention : AttentionArguments {
     for (long r = 0; r < count; ++r) {
       float* const total = totals + r * value_stride;
       for (long i = 0; i < value_size; i += lanes) store(total + i, load(total + i) / found[r].sum);
-      row_of(output, r).set_row(total, value_size);
+      row_of(output, r).set(total, 0, 1, value_size);
       const long row = rows.begin + r;
       logsumexp(batch, row / queries, row % queries) = found[r].largest + __builtin_logf(found[r].sum);
     }

@@ -11,10 +11,9 @@ struct WideningArguments : Matrices {
   __attribute__((noinline)) void operator()(long batch, Range rows, Range columns, float* sums, long stride,
                                             float* spare) const {
     if (bias) TypedMatrix{bias, 0, 1, output.element}.from(0, columns.begin).widen(spare, 0, 1, columns.size());
-    for (long row = rows.begin; row < rows.end; ++row, sums += stride) {
-      for (long i = 0; bias && i < columns.size(); i += lanes) store(sums + i, load(sums + i) + load(spare + i));
-      output[batch].from(row, columns.begin).set_row(sums, columns.size());
-    }
+    for (float* row = sums; bias && row < sums + rows.size() * stride; row += stride)
+      for (long i = 0; i < columns.size(); i += lanes) store(row + i, load(row + i) + load(spare + i));
+    output[batch].from(rows.begin, columns.begin).set(sums, stride, rows.size(), columns.size());
   }
 };
 
@@ -64,22 +63,14 @@ struct WideningTiles : Product {
     return {to, staged_stride(), 1};
   }
 
-  // A Lookahead counts in floats. That its strides are rounded only moves what is fetched.
-  CE_OUT_OF_LINE Lookahead lookahead_of(TypedMatrix block, long rows, long columns) {
-    if (block.column_stride != 1 && block.row_stride != 1) return {};
-    if (block.column_stride != 1) return lookahead_of(block.transposed(), columns, rows);
-    const long bytes = bytes_in(block.element);
-    return {{(const float*)block.data, block.row_stride * bytes / 4, 1}, rows, ceil_div(columns * bytes, 4)};
-  }
-
   static void multiply(const Product& product, float* scratch, const Block& block, const Block& next) {
     const WideningTiles& self = static_cast<const WideningTiles&>(product);
     const long depth = block.channels.size(), columns = block.columns.size(), stride = self.sums_stride();
     float *const packed = scratch + round_up(self.channel_block, lanes), *const staged = scratch + self.block_floats();
     float *const spare = staged + staged_rows * self.staged_stride(), *const all_sums = spare + stride;
     self.pack_right(packed, block, staged);
-    Lookahead lookahead = lookahead_of(self.right(next), next.channels.size(), next.columns.size());
-    lookahead.spread_over(ceil_div(block.rows.size(), tile_rows) * panels(columns) * ceil_div(depth, longest_chain));
+    const long steps = ceil_div(block.rows.size(), tile_rows) * panels(columns) * ceil_div(depth, longest_chain);
+    Lookahead lookahead = self.right(next).lookahead(next.channels.size(), next.columns.size(), steps);
     Tile tile;
     for (long first = block.rows.begin; first < block.rows.end; first += staged_rows) {
       const Range part{first, min(first + staged_rows, block.rows.end)};
