@@ -7,6 +7,7 @@ extern "C" {
 extern Object PyDict_Type, PyUnicode_Type, PyLong_Type, _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
 void Py_DecRef(Object*);
 char* PyBytes_AsString(Object*);
+char* PyByteArray_AsString(Object*);
 Object* PyTuple_New(long);
 Object* PyTuple_GetItem(Object*, long);
 int PyTuple_SetItem(Object*, long, Object*);
@@ -80,9 +81,26 @@ Object* item(Object* owner, Object* key) {
   return found ? held(found) : nullptr;
 }
 
+// Where a read found its value the last time, and what that value pointed to. A model's run empties the caches, and each
+// step would then wait for memory. So these are fetched some reads ahead. They may be stale, and are never read through.
+struct Hint { const char *value, *inside; };
+constexpr int reads_ahead = 8;  // as in native.py
+constexpr int dict_keys_offset = 32, dict_values_offset = 40;
+
+void fetch_ahead(Hint* hint, Object* read) {
+  const Hint later = hint[reads_ahead];
+  __builtin_prefetch(later.value), __builtin_prefetch(later.value + 47);
+  if (later.inside)
+    for (int line = 0; line < 6; ++line) __builtin_prefetch(later.inside + 64 * line);
+  *hint = {(const char*)read, nullptr};
+  if (read->type != &PyDict_Type) return;
+  const char* const values = *(char**)((char*)read + dict_values_offset);  // apart, where objects share their keys
+  hint->inside = values ? values : *(char**)((char*)read + dict_keys_offset);
+}
+
 // Each read puts a new reference in `*next`. Gives the code after END, or null at the first step that fails.
-const int* run(const TensorFields& fields, const int* code, Object* const* values, Object**& next) {
-  for (;; code += 3) {
+const int* run(const TensorFields& fields, const int* code, Object* const* values, Object**& next, Hint* hint) {
+  for (Object** const first = next;; code += 3) {
     Object *const a = values[code[1]], *const b = values[code[2]], *read = nullptr;
     switch (code[0]) {
       case END: return code + 3;
@@ -94,7 +112,10 @@ const int* run(const TensorFields& fields, const int* code, Object* const* value
       case FALSE: if (truth(a) == 0) continue; break;
       case HAS: if (contains(a, b) == 1) continue; break;
       case LACKS: if (contains(a, b) == 0) continue; break;
-      case TENSOR: if (matches(fields, a, *(const Facts*)PyBytes_AsString(b))) continue; break;
+      case TENSOR:
+        if (next != first && next[-1] == a) hint[-1].inside = *(char**)((char*)a + fields.handle_offset);
+        if (matches(fields, a, *(const Facts*)PyBytes_AsString(b))) continue;
+        break;
       case ITEM: read = item(a, b); break;
       case ATTRIBUTE: read = PyObject_GetAttr(a, b); break;
       case CALL: {
@@ -107,10 +128,11 @@ const int* run(const TensorFields& fields, const int* code, Object* const* value
     }
     if (!read) return nullptr;
     *next++ = read;
+    fetch_ahead(hint++, read);
   }
 }
 
-// `self` is a tuple that starts with the program's bytes, and keeps its constants alive.
+// `self` is a tuple that starts with the program's bytes and its hints, and keeps its constants alive.
 Object* check(Object* self, Object* const* roots, long root_count) {
   const Header& program = *(const Header*)PyBytes_AsString(PyTuple_GetItem(self, 0));
   const i64 count = program.constant_count + root_count + program.variable_count;
@@ -121,7 +143,8 @@ Object* check(Object* self, Object* const* roots, long root_count) {
   __builtin_memcpy(values + program.constant_count, roots, sizeof(Object*) * root_count);
   Object **const first = values + program.constant_count + root_count, **next = first;
   Object* result = nullptr;
-  if (const int* wanted = run(program.fields, (const int*)(constants + program.constant_count), values, next)) {
+  Hint* const hints = (Hint*)PyByteArray_AsString(PyTuple_GetItem(self, 1));
+  if (const int* wanted = run(program.fields, (const int*)(constants + program.constant_count), values, next, hints)) {
     result = PyTuple_New(wanted[0]);
     for (int i = 0; result && i < wanted[0]; ++i) PyTuple_SetItem(result, i, held(values[wanted[1 + i]]));
   } else if (!PyErr_Occurred()) {

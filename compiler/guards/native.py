@@ -37,6 +37,7 @@ _CHECKS = {
     Check.HAS.value: _Op.HAS,
     Check.LACKS.value: _Op.LACKS,
 }
+_HINT_BYTES, _READS_AHEAD = 16, 8  # as in checker.cpp
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
 
 
@@ -95,7 +96,8 @@ class _Code:
         header = array("Q", [*(tensor_fields() or ()), *counts, *map(id, self._constants.values())])
         words = [*self._words, _Op.END, nothing, nothing, len(wanted), *wanted]
         code = array("i", [numbers[word] if isinstance(word, str) else word for word in words])
-        return header.tobytes() + code.tobytes(), *self._constants.values()
+        hints = bytearray(_HINT_BYTES * (len(self._variables) + _READS_AHEAD))
+        return header.tobytes() + code.tobytes(), hints, *self._constants.values()
 
     def _read(self, template: str, operands: Sequence[str], result: str) -> None:
         op, extra = _form(template, len(operands))

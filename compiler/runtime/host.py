@@ -30,6 +30,20 @@ def float_bits(number: float) -> int:
     return _WORD.unpack(_DOUBLE.pack(number))[0]
 
 
+def in_turn(*launches: tuple) -> None:
+    """Each is a function and its arguments. `launcher` has the same in C."""
+    for launch in launches:
+        launch[0](*launch[1:])
+
+
+def _marked_in_turn(mark: Callable[[float], None], *launches: tuple) -> None:
+    clock = time.perf_counter
+    for function, words in [(launch[0], launch[1:]) for launch in launches]:
+        mark(clock())
+        function(*words)
+        mark(clock())
+
+
 def detached(view: torch.Tensor) -> torch.Tensor:
     """The same view of a copy of its storage, which a later write to an input leaves alone."""
     copy = view.new_empty(0).set_(view.untyped_storage().clone(), view.storage_offset(), view.shape, view.stride())
@@ -70,6 +84,8 @@ def _namespace(host: PythonHost, functions: Functions, observers: Sequence[Obser
         "empty_on_cpu": empty_on_cpu,
         "conform": conform,
         "sound": sound,
+        "in_turn": in_turn,
+        "marked_in_turn": _marked_in_turn,
         "detached": detached,
         "aligned": aligned,
         "allocator_on": allocator_on,

@@ -15,32 +15,61 @@ from compiler.toolchain.extension import python_function
 
 _LAUNCH = """
 extern "C" {
-long long PyLong_AsLongLong(void*);
+long PyLong_AsLong(void*);
 void* PyLong_AsVoidPtr(void*);
 void* PyLong_FromLong(long);
+long PyTuple_Size(void*);
+void* PyTuple_GetItem(void*, long);
+void* PyCFunction_GetSelf(void*);
 void* PyErr_Occurred();
 void* PyErr_NoMemory();
+int PyErr_CheckSignals();
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
+void* malloc(unsigned long);
+void free(void*);
 
 // A new thread learns what torch.set_num_threads was given when it first asks torch.
 int (*ask_thread_count)();
 
-static void* launch(void* address, void* const* arguments, long count) {
-  long long words[count + 1];
-  for (long i = 0; i < count; ++i) words[i] = PyLong_AsLongLong(arguments[i]);
-  auto function = (int (*)(const long long*))PyLong_AsVoidPtr(address);
-  if (PyErr_Occurred()) return nullptr;
+static bool run(void* function, const long* words) {
   void* thread = PyEval_SaveThread();
   if (ask_thread_count) ask_thread_count();
-  const int failed = function(words);
+  const int failed = ((int (*)(const long*))function)(words);
   PyEval_RestoreThread(thread);
-  return failed ? PyErr_NoMemory() : PyLong_FromLong(0);
+  if (failed) PyErr_NoMemory();
+  return !failed;
+}
+
+static void* launch(void* address, void* const* arguments, long count) {
+  long words[count + 1];
+  for (long i = 0; i < count; ++i) words[i] = PyLong_AsLong(arguments[i]);
+  void* const function = PyLong_AsVoidPtr(address);
+  return !PyErr_Occurred() && run(function, words) ? PyLong_FromLong(0) : nullptr;
+}
+
+// Each of `launches` is a tuple: a `launch`, and its arguments. All are read first, while they are in the cache.
+static void* in_turn(void*, void* const* launches, long count) {
+  long size = 1;
+  for (long i = 0; i < count; ++i) size += 1 + PyTuple_Size(launches[i]);
+  long *const words = (long*)malloc(size * sizeof(long)), *end = words;
+  if (!words) return PyErr_NoMemory();
+  for (long i = 0; i < count; ++i) {
+    const long length = *end++ = PyTuple_Size(launches[i]);
+    *end++ = (long)PyLong_AsVoidPtr(PyCFunction_GetSelf(PyTuple_GetItem(launches[i], 0)));
+    for (long word = 1; word < length; ++word) *end++ = PyLong_AsLong(PyTuple_GetItem(launches[i], word));
+  }
+  bool goes_on = !PyErr_Occurred();
+  for (const long* at = words; goes_on && at < end; at += 1 + at[0])
+    goes_on = run((void*)at[1], at + 2) && PyErr_CheckSignals() == 0;
+  free(words);
+  return goes_on ? PyLong_FromLong(0) : nullptr;
 }
 
 // A PyMethodDef with METH_FASTCALL.
 struct Method { const char* name; void* function; int flags; const char* doc; };
 Method launch_method = {"launch", (void*)launch, 0x80, nullptr};
+Method in_turn_method = {"in_turn", (void*)in_turn, 0x80, nullptr};
 }
 """
 # libtorch's names are not global in the process, so sound.h gets pointers that are called the same.
@@ -56,7 +85,7 @@ _SHIM = {
 }
 _SOUND = """
 static void* sound(void* handle_offset, void* const* tensors, long count) {
-  const long offset = PyLong_AsLongLong(handle_offset);
+  const long offset = PyLong_AsLong(handle_offset);
   long checked = 0;
   while (checked < count && host::is_sound((char*)tensors[checked] + offset)) ++checked;
   return PyLong_FromLong(checked == count);
@@ -86,6 +115,11 @@ def launcher(trampoline: ctypes.CDLL, library: ctypes.CDLL, function: str) -> Ca
     address = _Address(ctypes.addressof(ctypes.c_char.in_dll(library, function)))
     address.library = library
     return python_function(trampoline, "launch_method", address)
+
+
+def in_turn(trampoline: ctypes.CDLL) -> Callable[..., object]:
+    """`host.in_turn`, for functions that `launcher` has made."""
+    return python_function(trampoline, "in_turn_method", None)
 
 
 def soundness_check(trampoline: ctypes.CDLL) -> Callable[..., object]:

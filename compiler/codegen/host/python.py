@@ -11,7 +11,7 @@ import torch
 from compiler.bridge.dispatcher import OpOverload
 from compiler.bridge.profiler import IS_ON
 from compiler.bridge.symbolic import as_python
-from compiler.codegen.host.program import Allocate, Free, HostProgram, Launch, Pointer, Word
+from compiler.codegen.host.program import Allocate, Free, HostProgram, Instruction, Launch, Pointer, Word
 from compiler.codegen.naming import Names
 from compiler.graph.alignment import ALIGNMENT_BYTES
 from compiler.loops.expr import Real
@@ -24,6 +24,8 @@ HELPERS = (
     "empty_on_cpu",
     "conform",
     "sound",
+    "in_turn",
+    "marked_in_turn",
     "on_aten",
     "detached",
     "aligned",
@@ -43,6 +45,9 @@ _RESERVED = (*HELPERS, *keyword.kwlist, "math", "torch", "min", "max", "abs", "r
 _LOCALS = ("scratch", "base", "returned", "observer", "mark")
 # On a GPU a call's time is often the host's. These functions take two thirds of the time of their ops.
 _MATMULS = {getattr(torch.ops.aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+# Fewer launches in a row are called one by one. More go to C together, so that no Python runs between them.
+FEWEST_IN_TURN = 4
+_IN_TURN = "in_turn("
 _QUERIES = {"number": "", "storage_offset": ".storage_offset()", "size": ".shape[{}]", "stride": ".stride()[{}]"}
 
 
@@ -51,7 +56,7 @@ class PythonHost:
     parameters: list[str]
     body: list[str]
     constants: dict[str, Any]  # the tensors, ops and other values that the body names
-    marks: list[int]  # the lines of the body before which a launch or a library call starts or has ended
+    marks: list[int]  # the lines of the body before which a lone launch or a library call starts or has ended
     sizes: list[str]  # the names of the integers that the body reads or computes
     touched: list[str]  # the parameters and constants whose memory goes to generated code
 
@@ -69,7 +74,11 @@ class PythonHost:
 
     def marking_source(self) -> str:
         """`run(inputs, mark)` gives `mark` the time before and after each launch and call, and `sizes` at the end."""
-        body = [*self.body[:-1], f"mark(({''.join(f'{name}, ' for name in self.sizes)}))", self.body[-1]]
+        body = [
+            f"marked_in_turn(mark, {line.removeprefix(_IN_TURN)}" if line.startswith(_IN_TURN) else line
+            for line in self.body
+        ]
+        body.insert(-1, f"mark(({''.join(f'{name}, ' for name in self.sizes)}))")
         for line in reversed(self.marks):
             body.insert(line, "mark(clock())")
         return _function("inputs, mark", [*self._opening(from_list=True), *body])
@@ -84,12 +93,14 @@ def _function(parameters: str, body: list[str]) -> str:
     return f"def run({parameters}):\n" + "".join(f"    {line}\n" for line in body)
 
 
-def write_python(host: HostProgram) -> PythonHost:
-    return _Writer(host).write()
+def write_python(host: HostProgram, frees_inputs: bool = True) -> PythonHost:
+    """Without `frees_inputs`, it is for a caller that holds the inputs until it returns."""
+    return _Writer(host, frees_inputs).write()
 
 
 class _Writer:
-    def __init__(self, host: HostProgram) -> None:
+    def __init__(self, host: HostProgram, frees_inputs: bool) -> None:
+        self._frees_inputs = frees_inputs
         self._host, self._program = host, host.schedule.program
         functions = (each.function for each in host.instructions if isinstance(each, Launch))
         symbols = (symbol.name for symbol in (*self._program.bindings, *self._program.formulas))
@@ -104,6 +115,7 @@ class _Writer:
         self._constant_names: dict[int, str] = {}
         self._lines: list[str] = []
         self._marks: list[int] = []
+        self._waiting: list[Launch] = []
 
     def write(self) -> PythonHost:
         inputs = self._host.schedule.inputs
@@ -117,22 +129,8 @@ class _Writer:
             assert isinstance(buffer.array.definition, Constant)
             self._constants[self._tensor(buffer)] = buffer.array.definition.tensor
         for instruction in self._host.instructions:
-            start = len(self._lines)
-            match instruction:
-                case Allocate(region):
-                    self._held[region.buffer] = region
-                    self._lines.append(f"{self._tensor(region.buffer)} = {self._allocation(region)}")
-                case Launch():
-                    self._launch(instruction)
-                case Call():
-                    self._call(instruction)
-                case Verify(failed, message, speculation):
-                    error = f"CheckFailed({message!r}, {speculation!r})"
-                    self._lines += [f"if {self._tensor(failed)}.item():", f"    raise {error}"]
-                case Free(buffers):
-                    self._lines.append(f"del {', '.join(map(self._tensor, buffers))}")
-            if isinstance(instruction, Launch | Call):
-                self._marks += [start, len(self._lines)]
+            self._instruction(instruction)
+        self._launch_waiting()
         if self._slots:
             self._lines.append("give_back(scratch)")
         self._lines.append(f"return [{', '.join(map(self._output, self._host.schedule.outputs))}]")
@@ -140,6 +138,44 @@ class _Writer:
         pointed = {word.buffer for each in launches for word in each.words if isinstance(word, Pointer)}
         touched = [self._tensor(buffer) for buffer in (*inputs, *self._host.constants) if buffer in pointed]
         return PythonHost(parameters, self._lines, self._constants, self._marks, sizes, touched)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        """Launches wait for each other, and allocations overtake them. No freeing does, so the peak is the same."""
+        match instruction:
+            case Allocate(region):
+                self._held[region.buffer] = region
+                self._lines.append(f"{self._tensor(region.buffer)} = {self._allocation(region)}")
+            case Launch() if not instruction.takes_tensors and not may_be_zero(instruction.results):
+                self._waiting.append(instruction)
+            case Launch() | Call():
+                self._launch_waiting()
+                self._marked(instruction)
+            case Verify(failed, message, speculation):
+                self._launch_waiting()
+                error = f"CheckFailed({message!r}, {speculation!r})"
+                self._lines += [f"if {self._tensor(failed)}.item():", f"    raise {error}"]
+            case Free(buffers):
+                freed = [each for each in buffers if self._frees_inputs or not isinstance(each.array.definition, Input)]
+                if freed:
+                    self._launch_waiting()
+                    self._lines.append(f"del {', '.join(map(self._tensor, freed))}")
+
+    def _launch_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if len(waiting) < FEWEST_IN_TURN:
+            for launch in waiting:
+                self._marked(launch)
+        else:
+            rows = "".join(f"        ({launch.function}, {self._words(launch)}),\n" for launch in waiting)
+            self._lines.append(f"{_IN_TURN}\n{rows}    )")
+
+    def _marked(self, step: Launch | Call) -> None:
+        start = len(self._lines)
+        if isinstance(step, Launch):
+            self._launch(step)
+        else:
+            self._call(step)
+        self._marks += [start, len(self._lines)]
 
     def _bind_symbols(self, parameters: list[str]) -> None:
         for symbol, (position, kind, dim) in self._program.bindings.items():
@@ -155,7 +191,7 @@ class _Writer:
                 self._lines.append(f"{symbol.name} = {kind_name}({code})")
 
     def _launch(self, launch: Launch) -> None:
-        line = f"{launch.function}({', '.join(self._word(word, launch.takes_tensors) for word in launch.words)})"
+        line = f"{launch.function}({self._words(launch)})"
         if may_be_zero(launch.results):
             self._lines += [f"if {_size(launch.results)}:", f"    {line}"]
         else:
@@ -230,6 +266,9 @@ class _Writer:
             type(argument) is float and math.isfinite(argument)
         )
         return repr(argument) if is_literal else self._constant(argument)
+
+    def _words(self, launch: Launch) -> str:
+        return ", ".join(self._word(word, launch.takes_tensors) for word in launch.words)
 
     def _word(self, word: Word, as_tensor: bool) -> str:
         if isinstance(word, Pointer):

@@ -100,6 +100,7 @@ def _build(schedule: Schedule, variants: Mapping[Kernel, int]) -> Built:
     cached = all(build.cached for build in builds) and all(each.cached or each.loaded for each in routines.values())
     built = Built(launches={**launches, **routine_calls, **attention_calls}, cached=cached)  # type: ignore[dict-item]
     bind = functools.partial(launcher.launcher, trampoline.load())
+    built.functions["in_turn"] = launcher.in_turn(trampoline.load())
     built.sound = launcher.soundness_check(trampoline.load())
     for file, build in zip(files, builds):
         library = unloaded_when_dropped(build.load())

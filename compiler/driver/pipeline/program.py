@@ -94,26 +94,29 @@ class AtenProgram:
         plain = load()  # which shows its inputs to the observers
         return lambda inputs: plain(inputs) if observers else launched(inputs)
 
-    @cached_property
-    def _constructs(self) -> dict[str, Construct]:
+    def _constructs(self, python: PythonHost) -> dict[str, Construct]:
         """The host program's branches and loops, by the names that it calls them, with their bodies compiled."""
-        run: dict[Body, AtenProgram] = {
+        return {
+            name: replace(value, bodies=tuple(self._bodies[body].call for body in value.bodies))
+            for name, value in python.constants.items()
+            if isinstance(value, Construct)
+        }
+
+    @cached_property
+    def _bodies(self) -> dict[Body, "AtenProgram"]:
+        return {
             body: AtenProgram(body.module, self.backend, self.built, self.host.bodies[body])
             for body in bodies_in(self.graph.graph)
-        }
-        return {
-            name: replace(value, bodies=tuple(run[body].call for body in value.bodies))
-            for name, value in self.python.constants.items()
-            if isinstance(value, Construct)
         }
 
     def _load(self, from_list: bool) -> Callable[..., list[Value]]:
         reason = "a tensor is one of autograd's zero tensors, or is misaligned in a GPU's memory"
         functions = self.built.functions | {"sound": self.built.sound, "on_aten": on_aten(self.graph, self.log, reason)}
-        loaded = self.python, functions | self._constructs, self.observers
+        python = self.python if from_list else write_python(self.host, frees_inputs=False)
+        loaded = python, functions | self._constructs(python), self.observers
         metered = None
         if self.log is not None:
-            steps = HostSteps(self.log, self.graph, self.host, self.built, self.python.sizes)
+            steps = HostSteps(self.log, self.graph, self.host, self.built, python.sizes)
             metered = CLOCKS, Meter(steps, partial(load_marking_host, *loaded)).run
         return load_host(*loaded, from_list, metered)
 

@@ -22,7 +22,7 @@ CE_OUT_OF_LINE void multiply_panel(float* to, long to_stride, const float* left,
       CE_UNROLLED for (int v = 0; v < vectors; ++v) right[v] = load(terms + v * lanes);
       CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
         const Vec factor = splat(factors[across ? r * left_stride : r]);
-        CE_UNROLLED for (int v = 0; v < vectors; ++v) add_product(sums[r][v], factor, right[v]);
+        CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = add_product(sums[r][v], factor, right[v]);
       }
       terms += panel_stride, factors += across ? 1 : left_stride;
     };

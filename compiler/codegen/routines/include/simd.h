@@ -139,12 +139,13 @@ CE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// The sum keeps its register. In a loop that uses nearly all of them, GCC would move sums about, and spill some.
-CE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+// As multiply_add, but the sum keeps its register. In a loop that uses nearly all, GCC would move sums and spill some.
+CE_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
 #ifdef __AVX2__
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #else
-  sum = multiply_add(a, b, sum);
+  return multiply_add(a, b, sum);
 #endif
 }
 

@@ -5,7 +5,7 @@
 namespace ce {
 
 constexpr int dotted_rows = vector_registers == 32 ? 4 : 3, dotted_columns = 4;  // taken at once
-constexpr long bytes_fetched_ahead = 512;
+constexpr long bytes_fetched_ahead = 320;
 constexpr long most_added_terms = 128;  // in one call of add_widened_rows, which makes one chain of them
 
 // sums[r][c * apart] += left[r] . (the contiguous column at right + c * step), for `count` rows and up to four columns.
@@ -24,7 +24,7 @@ CE_OUT_OF_LINE void dot_widened(float* sums, long stride, long apart, Matrix lef
       CE_UNROLLED for (int r = 0; r < rows; ++r) x[r] = load_once(lefts[r] + at);
       CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) {
         const Vec y = read(c);
-        CE_UNROLLED for (int r = 0; r < rows; ++r) add_product(partial[r][c], x[r], y);
+        CE_UNROLLED for (int r = 0; r < rows; ++r) partial[r][c] = multiply_add(x[r], y, partial[r][c]);
       }
     };
     const auto add_vector = [&](long at) __attribute__((always_inline)) {
@@ -52,6 +52,37 @@ CE_OUT_OF_LINE void dot_widened(float* sums, long stride, long apart, Matrix lef
   }
 }
 
+// As dot_widened, for a single row and `count` sets of four columns whose length is whole cache lines.
+template <Element element>
+CE_OUT_OF_LINE void dot_one_row(float* sums, long apart, const float* left, const char* right, long step, long count,
+                                long depth) {
+  constexpr long bytes = bytes_of<element>, line = cache_line / bytes, chain = 128 * lanes;
+  constexpr int ways = line > lanes ? 2 : 1;  // of each sum, or its additions would wait for each other
+  const long quarter = apart * step;
+  for (; count > 0; --count, ++sums, right += step) {
+    for (long k = 0; k < depth;) {
+      Vec partial[ways][dotted_columns];
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) partial[0][c] = partial[ways - 1][c] = Vec{};
+      for (const long end = min(k + chain, depth); k < end; k += line) {
+        const char* const at = right + k * bytes;
+        CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) __builtin_prefetch(at + c * quarter + bytes_fetched_ahead);
+        CE_UNROLLED for (int i = 0; i < line / lanes; ++i) {
+          const Vec x = load_once(left + k + i * lanes);
+          CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) {
+            const Vec y = load_widened<element>(at + c * quarter + i * lanes * bytes);
+            partial[i % ways][c] = add_product(partial[i % ways][c], x, y);
+          }
+        }
+      }
+      Vec whole[dotted_columns];
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c)
+        whole[c] = ways > 1 ? partial[0][c] + partial[ways - 1][c] : partial[0][c];
+      const Four four = sums_of_four(whole);
+      CE_UNROLLED for (int c = 0; c < dotted_columns; ++c) sums[c * apart] += four[c];
+    }
+  }
+}
+
 // The four columns that are taken at once come from the four quarters of the matrix. The CPU then sees four long
 // streams, which it reads twice as fast as the single one that neighbouring columns make.
 template <Element element>
@@ -60,7 +91,10 @@ CE_OUT_OF_LINE void dot_all_widened(float* sums, long stride, Matrix left, long 
   const long step = right.column_stride * bytes_of<element>, quarter = ceil_div(columns, dotted_columns);
   // Only the first pass over a column waits for memory, so with several the whole next column is fetched.
   const long ahead = rows > dotted_rows ? max(step, bytes_fetched_ahead) : bytes_fetched_ahead;
-  for (long column = 0, taken = dotted_columns; column < quarter; ++column) {
+  const bool is_plain = rows == 1 && depth * bytes_of<element> % cache_line == 0;
+  const long plain = is_plain ? max(0, columns - (dotted_columns - 1) * quarter) : 0;
+  dot_one_row<element>(sums, quarter, left.data, right.data, step, plain, depth);
+  for (long column = plain, taken = dotted_columns; column < quarter; ++column) {
     while (column + (taken - 1) * quarter >= columns) --taken;
     for (long row = 0; row < rows; row += dotted_rows)
       (rows - row == 1 ? dot_widened<element, 1> : dot_widened<element, dotted_rows>)(

@@ -36,7 +36,7 @@ CE_OUT_OF_LINE void add_chain(Tile& tile, const int* offsets, long k, long end, 
       CE_UNROLLED for (int v = 0; v < vectors; ++v) right[v] = load(panel + v * lanes);
       CE_UNROLLED for (int r = 0; r < tile_rows; ++r) {
         const Vec left = splat(rows[r][offset]);
-        CE_UNROLLED for (int v = 0; v < vectors; ++v) add_product(sums[r][v], left, right[v]);
+        CE_UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
       }
     }
   } while ((k += together) != end);
