@@ -17,6 +17,8 @@ from compiler.lowering.registry import Declined, lowers
 from compiler.lowering.rows import Rows
 
 Dims = int | Sequence[int] | None
+# The sum of such small integers may be sure to fit an int32, which has twice the lanes of its int64 result.
+_MAGNITUDES = {torch.bool: 1, torch.uint8: 2**8, torch.int8: 2**7, torch.int16: 2**15}
 
 
 def accumulated(op: Op, x: Array, at: Coords) -> Expr:
@@ -31,7 +33,11 @@ def for_dtype(combine: Combine, dtype: torch.dtype) -> Combine:
 
 
 def _total(combine: Combine, op: Op, x: Array, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Array:
-    return Rows.along(op, x, dim).reduce(for_dtype(combine, op.dtype), lambda at: accumulated(op, x, at))
+    rows = Rows.along(op, x, dim)
+    if combine == "sum" and op.dtype == torch.int64 and x.dtype in _MAGNITUDES:
+        narrow = position_dtype(rows.length * _MAGNITUDES[x.dtype])
+        return rows.sum(lambda at: x[at].to(narrow))
+    return rows.reduce(for_dtype(combine, op.dtype), lambda at: accumulated(op, x, at))
 
 
 lowers("sum", "sum.dim_IntList")(functools.partial(_total, "sum"))

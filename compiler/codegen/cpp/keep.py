@@ -1,7 +1,8 @@
 """Which values a reduction kernel keeps in a small array rather than compute again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from compiler.codegen.cpp.rounding import vector_ops
 from compiler.loops import expr as ops
 from compiler.loops.expr import Expr
 from compiler.loops.index import Axis, hint, product, stride_along
@@ -12,13 +13,17 @@ from compiler.schedule.kernel import Kernel, Sweep
 LONGEST_KEPT_ROW = 1 << 16
 # Keeping costs a store and a load. A load counts double, as the row that it reads competes for L1.
 WORTH_KEEPING = 5
+# A value that takes an elementary function is worth a trip to L3.
+LONGEST_DEAR_ROW = 1 << 19
+WORTH_KEEPING_IN_L3 = 18
 
 
 def row_values(kernel: Kernel, axis: Axis | None, columns: int = 1) -> dict[Expr, Sweep]:
     """The dear values that a later sweep needs again, with the sweep that first computes each."""
     length = hint(product(each.extent for each in kernel.inner)) * columns
-    if axis is None or len(kernel.sweeps) < 2 or length > LONGEST_KEPT_ROW:
+    if axis is None or len(kernel.sweeps) < 2 or length > LONGEST_DEAR_ROW:
         return {}
+    worth = WORTH_KEEPING if length <= LONGEST_KEPT_ROW else WORTH_KEEPING_IN_L3
 
     def varies(expr: Expr) -> bool:
         return axis in expr.axes and not expr.axes.isdisjoint(kernel.inner)
@@ -31,7 +36,7 @@ def row_values(kernel: Kernel, axis: Axis | None, columns: int = 1) -> dict[Expr
         return sum(1 if part in kept else _vector_cost(part, axis) for part in parts)
 
     def keep(expr: Expr) -> bool:
-        if expr not in kept and expr in computed and varies(expr) and cost_again(expr) >= WORTH_KEEPING:
+        if expr not in kept and expr in computed and varies(expr) and cost_again(expr) >= worth:
             kept[expr] = computed[expr]
         return expr in kept
 
@@ -39,6 +44,11 @@ def row_values(kernel: Kernel, axis: Axis | None, columns: int = 1) -> dict[Expr
         for expr in list(_down_to(sweep.values, keep)):
             computed.setdefault(expr, sweep)
     return kept
+
+
+def fresh_reads(sweep: Sweep, kept: Collection[Expr]) -> list[Expr]:
+    """The reads that a sweep makes itself, when earlier ones have `kept` these values."""
+    return [expr for expr in _down_to(sweep.values, kept.__contains__) if expr.op == "read" and expr not in kept]
 
 
 def busiest_later_sweep(kernel: Kernel) -> Sweep | None:
@@ -70,7 +80,7 @@ def _follows_a_sweep(expr: Expr) -> bool:
 
 def _vector_cost(expr: Expr, axis: Axis) -> int:
     if expr.op != "read":
-        return own_cost(expr)
+        return vector_ops(expr)
     return 2 if stride_along(expr.detail.coords[0], axis) in (0, 1) else WORTH_KEEPING
 
 

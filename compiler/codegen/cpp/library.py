@@ -20,8 +20,9 @@ SMALLEST_FILE = 3000
 # Headers beyond threads.h and vector.h, and what in a kernel's text calls for each.
 _OPTIONAL_HEADERS = {
     "elementary.h": re.compile(r"ce::"),
-    "reduce.h": re.compile(r"Total<|RowSum<|Extreme<|Row<|Team "),
-    "strided.h": re.compile(r"Tile<|gather<|_strided|_alternate|_backwards"),
+    "reduce.h": re.compile(r"Totals?<|RowSum<|Extreme<|Row<|Team "),
+    "strided.h": re.compile(r"Tile<|gather<|_strided|_apart|_alternate|_backwards"),
+    "transpose.h": re.compile(r"Tile<"),
 }
 _SUBJECT_OF_LINE = re.compile(r"\s*(?:const \w+ (t\d+) =|(\w+)(?:\[.*?\])?\.add\()")
 

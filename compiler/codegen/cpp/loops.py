@@ -1,4 +1,4 @@
-"""One kernel, as the body of a C++ function that does the tasks `first` to `last`, in one of three shapes of nest."""
+"""One kernel, as the body of a C++ function that does the tasks `first` to `last`, in one of four shapes of nest."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from compiler.codegen.cpp.columns import Columns
 from compiler.codegen.cpp.multiversioning import sizes_to_specialise, with_sizes_fixed
 from compiler.codegen.cpp.nest import Nest
 from compiler.codegen.cpp.pointwise import Pointwise
+from compiler.codegen.cpp.rounding import vector_ops
 from compiler.codegen.cpp.rows import Rows
 from compiler.codegen.cpp.template import Template, size_slot
+from compiler.codegen.cpp.tiled_rows import TiledRows
 from compiler.codegen.cpp.types import STORED
 from compiler.codegen.cpp.vectorise import Variant, Vectorisation, vectorise
 from compiler.loops.expr import Expr, Real
 from compiler.loops.index import Size, Symbol, product
-from compiler.schedule.cost import own_cost
 from compiler.schedule.kernel import Buffer, Kernel
 
 
@@ -44,8 +45,7 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
         declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
 
     def written(kernel: Kernel, plan: Vectorisation) -> Nest:
-        shape = Rows if plan.axis not in kernel.outer else Columns if kernel.inner else Pointwise
-        nest = shape(kernel, plan, parameters, threads, variant.keep_rows, numbering)
+        nest = _shape_of(kernel, plan)(kernel, plan, parameters, threads, variant.keep_rows, numbering)
         nest.write()
         return nest
 
@@ -56,8 +56,16 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
         is_usual = " && ".join(f"{parameters[symbol]} == {size_slot(symbol.hint)}" for symbol in symbols)
         lines = [*written(usual, vectorise(usual, vector_bytes, variant)).lines_in_place_if(is_usual), *lines]
     body = Template.of("\n".join(lines))
-    each = sum(map(own_cost, kernel.exprs)) + len(kernel.all_stores)
+    each = sum(map(vector_ops, kernel.exprs)) + len(kernel.all_stores)
     work = product(axis.extent for axis in kernel.outer + kernel.inner) * each * (1 if plan.axis else 8)
     return KernelText(
         body, tuple(declarations), tuple(parameters), nest.tasks, work * variant.threads, plan.bits, nest.named
     )
+
+
+def _shape_of(kernel: Kernel, plan: Vectorisation) -> type[Nest]:
+    if plan.axis not in kernel.outer:
+        return Rows
+    if not kernel.inner:
+        return Pointwise
+    return Columns if plan.tile_axis is None else TiledRows

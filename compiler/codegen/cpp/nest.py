@@ -1,19 +1,31 @@
-"""What the three shapes of loop nest share: tasks for threads, vector loops, tiles, accumulators and stores."""
+"""What the shapes of loop nest share: tasks for threads, vector loops, tiles, accumulators and stores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-from compiler.codegen.cpp.blocks import Blocks
+from compiler.codegen.cpp.blocks import Block, Blocks
 from compiler.codegen.cpp.interiors import interiors
+from compiler.codegen.cpp.operations import Form, bare, operation
+from compiler.codegen.cpp.rounding import before_rounding
 from compiler.codegen.cpp.types import scalar_type
 from compiler.codegen.cpp.values import Values
-from compiler.codegen.cpp.vectorise import Vectorisation, offset_of
+from compiler.codegen.cpp.vectorise import Vectorisation, column_gap, offset_of, tile_length
 from compiler.loops.build import identity
 from compiler.loops.expr import Expr, Real, walk
-from compiler.loops.index import Axis, Size, Symbol, exact_quotient, hint, product, stride_along
+from compiler.loops.index import (
+    Axis,
+    Size,
+    Symbol,
+    axes_of,
+    exact_quotient,
+    hint,
+    never_negative,
+    product,
+    stride_along,
+)
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store, Sweep
 
@@ -21,10 +33,19 @@ from compiler.schedule.kernel import Accumulator, Buffer, Kernel, Store, Sweep
 TASKS_PER_THREAD = 16
 # Vectors in a strip. Its accumulators then take 4 KB of L1, and each row of it is a 2 KB stream.
 WIDEST_STRIP = 32
-LONGEST_PLAIN_SUM = 16  # steps; the same as a block of RowSum
+LONGEST_PLAIN_SUM = 16  # steps; the same as each chain in a block of RowSum
+# Elements in one task when a single loop has to be cut up: short enough to balance, long enough to hide the set-up.
+CHUNK = 2048
+# Written out, so few columns stay in registers, which took a fifth off a softmax over four. It takes longer to build.
+MOST_UNROLLED_COLUMNS = 4
+FEWEST_UNROLLED_POINTS = 1 << 16
+LONGEST_UNSHARED_BYTES = 128  # two cache lines
+STREAMED_POINTS = 1 << 19  # the data of a kernel this large outgrows L2, and is prefetched
 
 
 class Nest(ABC):
+    HAS_INDEPENDENT_VECTORS = False  # no turn of the vector loop leaves anything to a later one
+
     def __init__(
         self,
         kernel: Kernel,
@@ -40,7 +61,9 @@ class Nest(ABC):
         self._blocks = Blocks()
         self._values = Values(kernel, plan, self._blocks, parameters, numbering)
         self.named = self._values.named
-        self._others = [axis for axis in kernel.outer if axis is not plan.axis and axis is not plan.tile_axis]
+        others = [axis for axis in kernel.outer if axis not in (plan.axis, plan.tile_axis, plan.pair_axis)]
+        self._unshared = [axis for axis in others if self._interleaves_stores(axis)]
+        self._others = [axis for axis in others if axis not in self._unshared]
 
     @abstractmethod
     def write(self) -> None: ...
@@ -93,31 +116,36 @@ class Nest(ABC):
         self._blocks.line(f"__builtin_prefetch({address}{', 0, 2' if into_l2 else ''});")
 
     @contextmanager
-    def _tiles(self, accesses: Sequence[Expr | Store], low: str, high: str) -> Iterator[None]:
-        """Inside a vector loop: the loop across a tile, with tiles read before it and written after it."""
-        across, values = self._plan.tile_axis, self._values
+    def _tiles(self, accesses: Sequence[Expr | Store]) -> Iterator[None]:
+        """Inside a vector loop: the loop across a tile, with tiles read before it and written after it.
+
+        Unless one tile spans its axis, this one runs from `low` to `high`.
+        """
+        across, values, steps = self._plan.tile_axis, self._values, self._plan.tile_steps
         assert across is not None
         tiles = {access: values.new_name("tile") for access in self._plan.tiled if access in accesses}
+        is_whole = across.extent == steps
+        low, high, step = ("0", str(steps), str(across)) if is_whole else ("low", "high", f"({across} - low)")
 
         def transfer(access: Expr | Store) -> str:
             buffer = access.buffer if isinstance(access, Store) else access.detail.source
-            corner = Rewriter({across: Axis(across.extent, low)}).index(offset_of(access))
-            stride = stride_along(offset_of(access), self._vector_axis)
+            corner = Rewriter({across: 0 if is_whole else Axis(across.extent, low)}).index(offset_of(access))
+            stride, gap = stride_along(offset_of(access), self._vector_axis), column_gap(access, across)
             assert stride is not None
             rows = values.lanes or str(self._plan.lanes)
             if isinstance(access, Expr) and access.args:
                 rows = f"{values.value(access.args[0])} ? {rows} : 0"
-            return (
-                f"{self._parameters[buffer]} + {values.index(corner)}, {values.index(stride)}, {rows}, {high} - {low}"
-            )
+            length = tile_length(access, across, steps) if is_whole else _times(f"({high} - {low})", gap, 1 - gap)
+            return f"{self._parameters[buffer]} + {values.index(corner)}, {values.index(stride)}, {rows}, {length}"
 
         for access, name in tiles.items():
             dtype = access.buffer.dtype if isinstance(access, Store) else access.dtype
-            self._blocks.line(f"Tile<{values.vector_type(dtype)}> {name};")
+            self._blocks.line(f"Tile<{values.vector_type(dtype)}, {tile_length(access, across, steps)}> {name};")
             if isinstance(access, Expr):
                 self._blocks.line(f"{name}.read({transfer(access)});")
-        columns = {access: f"{name}[{across} - {low}]" for access, name in tiles.items()}
-        with self._blocks.nested(f"for (i64 {across} = {low}; {across} < {high}; ++{across}) {{", [across]) as block:
+        columns = {access: f"{name}[{_times(step, column_gap(access, across))}]" for access, name in tiles.items()}
+        is_unrolled = is_whole and steps <= MOST_UNROLLED_COLUMNS and self._kernel.points >= FEWEST_UNROLLED_POINTS
+        with self._loop(across, low, high, f'_Pragma("GCC unroll {steps}") ' if is_unrolled else "") as block:
             block.known |= {access: column for access, column in columns.items() if isinstance(access, Expr)}
             values.tile_columns = {access: column for access, column in columns.items() if isinstance(access, Store)}
             yield
@@ -166,19 +194,21 @@ class Nest(ABC):
         held = self._values.vector_type(dtype) if self._plan.axis else scalar_type(dtype)
         if dtype == torch.bool:
             return f"Total<{held}, {'Or' if combine in ('sum', 'max') else 'And'}>"
-        if self._is_short and combine == "sum" and not accumulator.running:
+        if self._has_at_most(LONGEST_PLAIN_SUM) and combine == "sum" and not accumulator.running:
             return f"Total<{held}, Add>"
         if self._plan.axis in self._kernel.inner and (dtype, combine) == (torch.float32, "sum"):
-            return f"RowSum<{held}>"
+            return f"TwoTotals<{held}, Add>" if self._has_at_most(2 * LONGEST_PLAIN_SUM) else f"RowSum<{held}>"
         op = {"sum": "Add", "prod": "Multiply", "max": "Larger", "min": "Smaller"}[combine]
-        if combine in ("max", "min"):
-            return f"{'Extreme' if dtype.is_floating_point else 'Total'}<{held}, {op}>"
+        if combine in ("max", "min") and dtype.is_floating_point:
+            is_long_row = self._plan.axis in self._kernel.inner and not self._has_at_most(LONGEST_PLAIN_SUM)
+            return f"Extreme<{held}, {op}{', TwoTotals' if is_long_row else ''}>"
         return f"{'WideTotal' if dtype == torch.float32 else 'Total'}<{held}, {op}>"
 
     def _step(self, sweep: Sweep, names: dict[Accumulator, str], rewriter: Rewriter | None = None) -> None:
         values = self._values
         for accumulator, name in names.items():
-            value = values.vector(rewriter.value(accumulator.value) if rewriter else accumulator.value)
+            step = before_rounding(accumulator)
+            value = values.vector(rewriter.value(step) if rewriter else step)
             if values.lanes and self._plan.axis in self._kernel.inner:
                 empty = values.vector(identity(accumulator.combine, accumulator.value.dtype))
                 value = f"padded({value}, {values.lanes}, {empty})"
@@ -187,10 +217,24 @@ class Nest(ABC):
                 self._blocks.current.known[accumulator.result] = f"{name}.value()"
         self._store([store.rewritten(rewriter) for store in sweep.stores] if rewriter else sweep.stores)
 
+    def _know_totals(self, names: dict[Accumulator, str], method: str) -> None:
+        for accumulator, name in names.items():
+            if not accumulator.running:
+                dtype, varies = accumulator.value.dtype, self._values.varies(accumulator.result)
+                self._blocks.current.known[accumulator.result] = total = self._values.new_name("t")
+                kind = self._values.vector_type(dtype) if varies else scalar_type(dtype)
+                self._blocks.line(f"const {kind} {total} = {self._total(accumulator, f'{name}.{method}()')};")
+
+    def _total(self, accumulator: Accumulator, text: str) -> str:
+        """The result of an accumulator that holds `text`."""
+        if before_rounding(accumulator) is accumulator.value:
+            return text
+        form = Form(self._plan.lanes if self._values.varies(accumulator.result) else None)
+        return operation(accumulator.value.args[0], [text], form)
+
     def _compute(self, stores: Sequence[Store]) -> None:
         for store in stores:
-            for value in store.values:
-                self._values.value(value)
+            self._values.prepare(store)
 
     def _store(self, stores: Sequence[Store]) -> None:
         self._compute(stores)
@@ -202,12 +246,11 @@ class Nest(ABC):
         assert self._plan.axis is not None
         return self._plan.axis
 
-    @property
-    def _is_short(self) -> bool:
-        """Whether a sweep is sure to have so few steps that its sums need no wider type."""
+    def _has_at_most(self, count: int) -> bool:
+        """Whether a sweep is sure to have no more steps."""
         lanes, axis = self._plan.lanes, self._plan.axis
         steps = product(self._steps(each, lanes if each is axis else 1) for each in self._kernel.inner)
-        return isinstance(steps, int) and steps <= LONGEST_PLAIN_SUM
+        return isinstance(steps, int) and steps <= count
 
     @property
     def _enough_tasks(self) -> int:
@@ -222,15 +265,18 @@ class Nest(ABC):
         return (axis.extent + length - 1) // length
 
     @contextmanager
-    def _tasks(self, axes: Sequence[Axis], cut: Axis | None = None, length: int = 1) -> Iterator[None]:
-        """Loop over this thread's tasks. A task is a point of the first few `axes`; or of all, and a piece of `cut`."""
-        shared = len(axes)
-        if cut is None:
+    def _tasks(self, axes: Sequence[Axis], cuts: Mapping[Axis, int] | None = None) -> Iterator[None]:
+        """Loop over this thread's tasks. A task is a point of the first few `axes`; or of all, and a piece of each cut.
+
+        A piece of the vector axis runs from `start` to `stop`, and one of the tile axis from `low` to `high`.
+        """
+        cuts, index, shared = cuts or {}, self._values.index, len(axes)
+        if not cuts:
             shared = next((n for n in range(len(axes)) if self._task_count(axes[:n]) >= self._enough_tasks), shared)
-        digits: list[tuple[str, Size]] = [(axis.name, axis.extent) for axis in axes[:shared]]
-        if cut is not None:
-            digits.append(("piece", self._steps(cut, length)))
-        self.tasks = product(extent for _, extent in digits)
+        counts = {axis: axis.extent for axis in axes[:shared]}
+        counts |= {axis: count for axis, length in cuts.items() if (count := self._steps(axis, length)) != 1}
+        digits = [(f"{axis}_piece" if axis in cuts else axis.name, counts[axis]) for axis in self._in_order(counts)]
+        self.tasks = product(counts.values())
         with ExitStack() as blocks:
             if digits:
                 counter = digits[0][0] if len(digits) == 1 else "task"
@@ -239,22 +285,54 @@ class Nest(ABC):
             for position, (name, extent) in enumerate(digits if len(digits) > 1 else ()):
                 text = "task"
                 if position < len(digits) - 1:
-                    text += f" / ({self._values.index(product(each for _, each in digits[position + 1 :]))})"
-                self._blocks.line(
-                    f"const i64 {name} = {text}{f' % ({self._values.index(extent)})' if position else ''};"
-                )
-            if cut is not None:
-                piece, end = self._values.index(length), self._values.index(cut.extent)
-                self._blocks.line(f"const i64 start = piece * {piece}, stop = min(start + {piece}, {end});")
-            blocks.enter_context(self._loops(axes[shared:]))
+                    text += f" / ({index(product(each for _, each in digits[position + 1 :]))})"
+                self._blocks.line(f"const i64 {name} = {text}{f' % ({index(extent)})' if position else ''};")
+            for axis, length in cuts.items():
+                start, stop = ("start", "stop") if axis is self._plan.axis else ("low", "high")
+                piece, end = index(length), index(axis.extent)
+                limits = (f"{axis}_piece * {piece}", f"min({start} + {piece}, {end})") if axis in counts else (0, end)
+                self._blocks.line(f"const i64 {start} = {limits[0]}, {stop} = {limits[1]};")
+            blocks.enter_context(self._loops([*axes[shared:], *self._unshared]))
             yield
+
+    def _interleaves_stores(self, axis: Axis) -> bool:
+        """Whether threads that shared this loop would take turns at the same cache lines, all through a task."""
+        within = {self._plan.axis, self._plan.tile_axis, *self._kernel.inner}
+        for store in self._kernel.all_stores:
+            span = abs(hint((stride_along(store.offset, axis) or 0) * axis.extent)) * store.buffer.dtype.itemsize
+            if 0 < span <= LONGEST_UNSHARED_BYTES and not within.isdisjoint(axes_of(store.offset)):
+                return True
+        return False
+
+    def _in_order(self, axes: Collection[Axis]) -> list[Axis]:
+        return [axis for axis in self._kernel.outer if axis in axes]
+
+    def _cut_of(self, length: int, tasks: int = 1) -> dict[Axis, int]:
+        """The vector axis in pieces of `length`, if the other loops give too few tasks, or lie between its elements."""
+        axis = self._vector_axis
+        has_few_tasks = tasks * self._task_count(self._others) < self._enough_tasks
+        is_interleaved = self._unshared or self._in_order([*self._others, axis])[-1] is not axis
+        return {axis: length} if (has_few_tasks or is_interleaved) and hint(axis.extent) > length else {}
+
+    def _limits(self, cuts: Mapping[Axis, int]) -> tuple[str, str]:
+        """Where the vector loop starts and stops in a task."""
+        return ("start", "stop") if self._vector_axis in cuts else ("0", self._values.index(self._vector_axis.extent))
 
     @contextmanager
     def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
         with ExitStack() as blocks:
             for axis in axes:
-                opening = f"for (i64 {axis} = 0; {axis} < {self._values.index(axis.extent)}; ++{axis}) {{"
-                blocks.enter_context(self._blocks.nested(opening, [axis]))
+                blocks.enter_context(self._loop(axis, "0", self._values.index(axis.extent)))
+            yield
+
+    def _loop(self, axis: Axis, start: str, stop: str, pragma: str = "") -> AbstractContextManager[Block]:
+        return self._blocks.nested(f"{pragma}for (i64 {axis} = {start}; {axis} < {stop}; ++{axis}) {{", [axis])
+
+    @contextmanager
+    def _stretches(self, start: str, stop: str, length: int) -> Iterator[None]:
+        """A loop whose turns each cover `low` to `high`."""
+        with self._blocks.nested(f"for (i64 low = {start}; low < {stop}; low += {length}) {{"):
+            self._blocks.line(f"const i64 high = min(low + {length}, {stop});")
             yield
 
     @contextmanager
@@ -267,9 +345,21 @@ class Nest(ABC):
         lanes, stop = self._plan.lanes, stop or self._values.index(axis.extent)
         if exact_quotient(length or axis.extent, lanes) is not None:
             opening, closing = f"for (i64 {axis} = {start}; {axis} < {stop}; {axis} += {lanes}) {{", "}"
+        elif self._may_repeat(length or axis.extent):
+            opening, closing = f"for_whole_vectors<{lanes}>({start}, {stop}, [&](i64 {axis}) CE_INLINE {{", "});"
         else:
             opening, closing = f"for_lanes<{lanes}>({start}, {stop}, [&](i64 {axis}, int lanes) CE_INLINE {{", "});"
             self._values.lanes = "lanes"
         with self._blocks.nested(opening, [axis], closing):
             yield
         self._values.lanes = ""
+
+    def _may_repeat(self, length: Size) -> bool:
+        """Whether the last vector of a loop may overlap the one before, and store some of its results again."""
+        is_in_place = any(load.detail.source in self._kernel.written for load in self._kernel.loads)
+        is_long = never_negative(length - self._plan.lanes)
+        return self.HAS_INDEPENDENT_VECTORS and is_long and not (is_in_place or self._kernel.scatters)
+
+
+def _times(text: str, factor: int, addend: int = 0) -> str:
+    return bare(text) if factor == 1 else f"{text} * {factor}{f' - {-addend}' if addend else ''}"

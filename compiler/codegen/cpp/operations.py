@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from compiler.codegen.cpp.rounding import has_clean_nans, is_already_rounded
 from compiler.codegen.cpp.types import scalar_type, vector_type
 from compiler.loops.expr import HALVES, Expr
 
@@ -23,8 +24,13 @@ class Form(NamedTuple):
 
 
 def operation(expr: Expr, operands: list[str], form: Form) -> str:
-    if expr.op == "cast" and expr.dtype == torch.bfloat16 and _is_bfloat16_arithmetic(expr.args[0]):
+    if expr.op == "cast" and expr.dtype in HALVES and is_already_rounded(expr):
+        return operands[0]
+    if expr.op == "cast" and expr.dtype == torch.bfloat16 and has_clean_nans(expr):
         return _on_vectors("round_clean_bf16", operands, torch.float32, form)
+    if expr.op == "nearest_bf16":
+        clean = operands[0] if has_clean_nans(expr) else _on_vectors("with_clean_nan", operands, torch.float32, form)
+        return _on_vectors("nearest_bf16", [clean], torch.float32, form)
     if expr.op == "cast":
         return _cast(operands[0], expr.args[0].dtype, expr.dtype, form)
     text = _unwrapped(expr, operands, form)
@@ -39,12 +45,6 @@ def bare(text: str) -> str:
         if depth == 0:
             return text[1:-1] if position == len(text) - 1 > 0 else text
     return text
-
-
-def _is_bfloat16_arithmetic(expr: Expr) -> bool:
-    """Its NaN is then the processor's own, or one that came in."""
-    widened = (arg.op == "cast" and arg.args[0].dtype == torch.bfloat16 for arg in expr.args if arg.op != "const")
-    return expr.op in ("add", "sub", "mul", "div") and all(widened)
 
 
 def _arguments(operands: list[str]) -> str:

@@ -1,16 +1,18 @@
 """Scalar outer loops around sweeps whose last loop is in vectors, with the lanes folded at the end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from compiler.codegen.cpp.keep import busiest_later_sweep, row_values
-from compiler.codegen.cpp.nest import Nest
-from compiler.codegen.cpp.types import scalar_type
-from compiler.loops.index import product, stride_along
+from compiler.codegen.cpp.nest import LONGEST_PLAIN_SUM, Nest
+from compiler.loops.index import never_negative, product, stride_along
+from compiler.schedule.kernel import Accumulator
 
 
 class Rows(Nest):
     def write(self) -> None:
-        kernel, axis, values = self._kernel, self._plan.axis, self._values
+        kernel, axis = self._kernel, self._plan.axis
         steps = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
         kept = self._declare_rows(row_values(kernel, axis) if self._keeps_rows else {}, steps)
         busiest = busiest_later_sweep(kernel) if axis and kernel.outer else None
@@ -19,21 +21,32 @@ class Rows(Nest):
                 names = self._start(sweep, "")
                 if kept:
                     self._blocks.line("slot = 0;")
-                with self._loops([each for each in kernel.inner if each is not axis]):
+                with (
+                    self._loops([each for each in kernel.inner if each is not axis]),
+                    self._carrying(names) as limits,
+                ):
                     if axis is not None and len(kernel.sweeps) == 1:
                         body = partial(self._step, sweep, names)
-                        self._each_vector(sweep.values, body, "0", values.index(axis.extent))
+                        self._each_vector(sweep.values, body, *limits)
                     else:
-                        with self._vectors(axis), self._keeping(kept, sweep):
+                        with self._vectors(axis, *limits), self._keeping(kept, sweep):
                             self._step(sweep, names)
                             if sweep is busiest:
                                 self._prefetch_next_row()
-                for accumulator, name in names.items():
-                    if not accumulator.running:
-                        self._blocks.current.known[accumulator.result] = total = values.new_name("t")
-                        kind = scalar_type(accumulator.value.dtype)
-                        self._blocks.line(f"const {kind} {total} = {name}.{'fold' if axis else 'value'}();")
+                self._know_totals(names, "fold" if axis else "value")
             self._store(kernel.stores)
+
+    @contextmanager
+    def _carrying(self, names: dict[Accumulator, str]) -> Iterator[tuple[str, str]]:
+        """Where the vector loop starts and stops. It pauses whenever its float sums are due to be widened."""
+        axis, length = self._plan.axis, 2 * LONGEST_PLAIN_SUM * self._plan.lanes
+        end = "" if axis is None else self._values.index(axis.extent)
+        sums = [name for each, name in names.items() if self._type_of(each).startswith("RowSum")]
+        is_cut = bool(sums) and not never_negative(length - self._vector_axis.extent)
+        with self._stretches("0", end, length) if is_cut else nullcontext():
+            yield ("low", "high") if is_cut else ("0", end)
+            for name in sums:
+                self._blocks.line(f"{name}.carry({'high - low' if is_cut else end});")
 
     def _prefetch_next_row(self) -> None:
         """Only the first sweep reads new memory, so without this the bus would idle through the others."""

@@ -8,9 +8,10 @@ import torch
 
 from compiler.codegen.cpp.blocks import Blocks
 from compiler.codegen.cpp.operations import Form, bare, operation
+from compiler.codegen.cpp.rounding import for_storing
 from compiler.codegen.cpp.template import float_slot, size_slot
 from compiler.codegen.cpp.types import literal, scalar_type, vector_type
-from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, split_by, suits_int32_lanes
+from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, is_worth_shuffling, split_by, suits_int32_lanes
 from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
@@ -86,9 +87,14 @@ class Values:
         """An index at the first lane; or at the one called `lane`, inside `by_lane`."""
         return show(index, lambda atom: self._atom(atom, lane), size_slot)
 
+    def prepare(self, store: Store) -> None:
+        """Compute all that a store needs."""
+        for value in store.values:
+            self.value(self._stored(store) if value is store.value else value)
+
     def store(self, store: Store) -> None:
         pointer, axis = self._parameters[store.buffer], self._plan.axis
-        value = store.value
+        value = self._stored(store)
         if store.combine:
             value = combined(store.combine, self._present_value(store), value)
         if store in self.tile_columns:
@@ -98,7 +104,10 @@ class Values:
         elif stride_along(store.offset, axis) == 2:
             start = f"{pointer} + {self.index(store.offset)}"
             line = f"store_alternate({start}, {self.vector(value)}, {self._live(store.mask)});"
-        elif stride_along(store.offset, axis) != 1:
+        elif (stride := stride_along(store.offset, axis)) not in (1, None):
+            start = f"{pointer} + {self.index(store.offset)}"
+            line = f"store_apart({start}, {self.index(stride)}, {self.vector(value)}{self._tail});"
+        elif stride is None:
             each = self._named(self.vector(value))
             target = f"{pointer} + {self.index(store.offset, lane=True)}"
             line = f"for (int lane = 0; lane < {self._lane_count}; ++lane) put({target}, {each}[lane]);"
@@ -113,9 +122,12 @@ class Values:
 
     def store_pair(self, even: Store, odd: Store) -> None:
         start = f"{self._parameters[even.buffer]} + {self.index(even.offset)}"
-        self._blocks.line(
-            f"store_alternately({start}, {self.vector(even.value)}, {self.vector(odd.value)}{self._tail});"
-        )
+        first, second = self.vector(self._stored(even)), self.vector(self._stored(odd))
+        self._blocks.line(f"store_alternately({start}, {first}, {second}{self._tail});")
+
+    def _stored(self, store: Store) -> Expr:
+        is_needed_whole = store.combine or self._blocks.lookup(store.value) is not None
+        return store.value if is_needed_whole else for_storing(store.value)
 
     def _present_value(self, store: Store) -> Expr:
         """What the element holds now. It changes as the loops run, so unlike a read it is never hoisted."""
@@ -193,11 +205,9 @@ class Values:
         kind, stride = self.vector_type(expr.dtype), stride_along(offset, self._plan.axis)
         if stride == 1 and mask and self.varies(mask):
             return f"load_where<{kind}>({pointer} + {self.index(offset)}, {self._live(mask)})"
-        if stride == 1:
-            whole = f"load<{kind}>({pointer} + {self.index(offset)}{self._tail})"
+        if stride is not None and stride not in (0, -1) and not (mask and self.varies(mask)):
+            whole = self._load_every_lane(kind, f"{pointer} + {self.index(offset)}", stride)
             return f"{self._known(mask)} ? {whole} : {kind}{{}}" if mask else whole
-        if stride in SHORT_STRIDES and not mask:
-            return f"load_strided<{kind}, {stride}>({pointer} + {self.index(offset)}{self._tail})"
         if stride == -1 or stride in SHORT_STRIDES:
             function = f"load_backwards<{kind}>" if stride == -1 else f"load_strided<{kind}, {stride}>"
             return f"{function}({pointer} + {self.index(offset)}, {self._live(mask or ops.TRUE)})"
@@ -214,6 +224,13 @@ class Values:
         if mask:
             element = f"{self._known(mask)}{'[lane]' if self.varies(mask) else ''} ? {element} : 0"
         return self._by_lane(kind, element)
+
+    def _load_every_lane(self, kind: str, start: str, stride: Size) -> str:
+        if stride == 1:
+            return f"load<{kind}>({start}{self._tail})"
+        if is_worth_shuffling(stride, self._plan.lanes):
+            return f"load_strided<{kind}, {stride}>({start}{self._tail})"
+        return f"load_apart<{kind}>({start}, {self.index(stride)}{self._tail})"
 
     def _position(self, expr: Expr) -> str:
         is_test = expr.op == "holds"

@@ -1,10 +1,10 @@
 """Chooses the loop whose iterations become vector lanes, by estimating the cost of one element for each choice."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler.loops.expr import ELEMENTARY, TRUE, Expr, walk
+from compiler.codegen.cpp.rounding import vector_ops
+from compiler.loops.expr import ELEMENTARY, TRUE, Expr
 from compiler.loops.index import (
     Apply,
     Axis,
@@ -19,18 +19,22 @@ from compiler.loops.index import (
     stride_along,
     terms_of,
 )
-from compiler.schedule.cost import own_cost
 from compiler.schedule.kernel import Kernel, Store
 
 # Costs in vector adds, as in `schedule.cost`.
 GATHER_COST_PER_LANE = 2
-SHUFFLE_COST = 2  # for each vector of memory that a short stride covers
-TRANSPOSE_COST = 6  # four shuffles, and a store and a load of the tile
-FOLD_COST = 8  # combining the lanes of an accumulator
-SCALAR_MATH_FACTOR = 3  # an elementary function of one value is a chain that nothing overlaps
-STRIP_COST = 2  # an accumulator that lives in L1, not in a register
-# Up to here, loading all that lies between and picking from it beats a load for each lane.
+SHUFFLE_COST = 3  # for each vector of memory that a short stride covers
+TRANSPOSE_COST = 6  # for each column of a tile: two shuffles, and its share of the loads and stores
+TAIL_COST = 2  # a masked load or store, beyond a plain one
+FOLD_COST = 12  # combining the lanes of an accumulator, a chain that little overlaps
+RUNNING_COST = 6  # each step of a scan widens its vector, and narrows the total
+SCALAR_MATH_FACTOR = 2  # an elementary function of one value is a chain that nothing overlaps
+# Up to here, loading all that lies between and picking from it beats a masked load for each lane.
 SHORT_STRIDES = range(2, 9)
+TILE_GROUP = 4  # the columns that a tile moves at once
+TILE_STEPS = 16  # a cache line of floats
+LONGEST_WHOLE_TILE = 32
+COLUMN_GAPS = range(1, 5)  # a tile also serves a read of every second, third or fourth column
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,12 @@ class Vectorisation:
     tile_axis: Axis | None = None  # the loop along which `tiled` are adjacent in memory
     tiled: tuple[Expr | Store, ...] = ()
     pair_axis: Axis | None = None  # a loop of two turns, whose results are interleaved in registers
+
+    @property
+    def tile_steps(self) -> int:
+        """How many turns of the tile axis one tile serves."""
+        assert self.tile_axis is not None
+        return _tile_steps(self.tile_axis)
 
 
 @dataclass(frozen=True)
@@ -67,12 +77,17 @@ NARROWEST_VECTOR_BYTES = 16
 def vectorise(kernel: Kernel, vector_bytes: int, variant: Variant) -> Vectorisation:
     if variant.half_width:
         vector_bytes = max(vector_bytes // 2, NARROWEST_VECTOR_BYTES)
-    candidates = [*(() if _is_scan(kernel) else kernel.inner[-1:]), *kernel.outer[::-1][:2]]
+    ranked = sorted(choices(kernel, vector_bytes), key=lambda choice: _cost(choice, kernel))
+    return ranked[variant.second_axis and len(ranked) > 2]
+
+
+def choices(kernel: Kernel, vector_bytes: int) -> list[Vectorisation]:
+    accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
+    adjacent = [axis for axis in kernel.outer[:-2] if 1 in (stride_along(offset_of(each), axis) for each in accesses)]
+    candidates = [*(() if _is_scan(kernel) else kernel.inner[-1:]), *kernel.outer[::-1][:2], *adjacent]
     if kernel.scatters:  # lanes must not land on one element
         candidates = [axis for axis in candidates if stride_along(kernel.all_stores[0].offset, axis) == 1]
-    choices = [choice for axis in candidates for choice in _along(axis, kernel, vector_bytes)]
-    ranked = sorted([*choices, Vectorisation(None)], key=lambda choice: _cost(choice, kernel))
-    return ranked[variant.second_axis and len(choices) > 1]
+    return [*(choice for axis in candidates for choice in _along(axis, kernel, vector_bytes)), Vectorisation(None)]
 
 
 def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisation]:
@@ -81,13 +96,16 @@ def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisat
     vectors += [value for store in kernel.all_stores for value in store.values if axis in value.axes]
     vectors += [store.value for store in kernel.all_stores if axis in axes_of(store.offset)]
     vectors += [accumulator.value for sweep in kernel.sweeps for accumulator in sweep.accumulators]
-    lanes = vector_bytes // max([4, *(vector.dtype.itemsize for vector in vectors)])
+    lane_bytes = max([4, *(vector.dtype.itemsize for vector in vectors)])
+    while vector_bytes > NARROWEST_VECTOR_BYTES and never_negative(vector_bytes // 2 - axis.extent * lane_bytes):
+        vector_bytes //= 2
+    lanes = vector_bytes // lane_bytes
     yield Vectorisation(axis, lanes, 8 * vector_bytes, pair_axis=_pair_axis(kernel, axis))
     if axis in kernel.inner or kernel.scatters:
         return
     accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
     for across in kernel.inner[-1:] if _is_scan(kernel) else kernel.inner or kernel.outer:
-        if tiled := tuple(each for each in accesses if _suits_a_tile(each, axis, across)):
+        if tiled := tuple(each for each in accesses if across is not axis and _suits_a_tile(each, axis, across, lanes)):
             yield Vectorisation(axis, lanes, 8 * vector_bytes, across, tiled)
 
 
@@ -123,51 +141,98 @@ def suits_int32_lanes(index: Size) -> bool:
     return fits_int32(index)
 
 
-def _suits_a_tile(access: Expr | Store, axis: Axis, across: Axis) -> bool:
-    masks = () if isinstance(access, Store) else access.args
+def column_gap(access: Expr | Store, across: Axis) -> int:
+    """How many columns of its tile an access moves on in one turn."""
+    gap = stride_along(offset_of(access), across)
+    assert isinstance(gap, int)
+    return gap
+
+
+def tile_length(access: Expr | Store, across: Axis, steps: int) -> int:
+    return (steps - 1) * column_gap(access, across) + 1
+
+
+def is_worth_shuffling(stride: Size, lanes: int) -> bool:
+    return stride in SHORT_STRIDES and SHUFFLE_COST * hint(stride) < GATHER_COST_PER_LANE * lanes
+
+
+def _tile_steps(across: Axis) -> int:
+    return across.extent if isinstance(across.extent, int) and across.extent <= LONGEST_WHOLE_TILE else TILE_STEPS
+
+
+def _suits_a_tile(access: Expr | Store, axis: Axis, across: Axis, lanes: int) -> bool:
+    masks, gaps = ((), (1,)) if isinstance(access, Store) else (access.args, COLUMN_GAPS)
     if any({axis, across} & mask.axes for mask in masks):
         return False
-    return stride_along(offset_of(access), axis) not in (0, 1, None) and stride_along(offset_of(access), across) == 1
+    if stride_along(offset_of(access), axis) in (0, 1, None) or stride_along(offset_of(access), across) not in gaps:
+        return False
+    return _tile_cost(access, across) < _direct_cost(access, axis, lanes)
+
+
+def _tile_cost(access: Expr | Store, across: Axis) -> float:
+    """For one vector."""
+    steps = max(1, min(hint(across.extent), _tile_steps(across)))
+    return TRANSPOSE_COST * -(-tile_length(access, across, steps) // TILE_GROUP) * TILE_GROUP / steps
+
+
+def _direct_cost(access: Expr | Store, axis: Axis, lanes: int) -> float:
+    """For one vector."""
+    stride, is_read = stride_along(offset_of(access), axis), isinstance(access, Expr)
+    if stride in (0, 1):
+        return 1
+    if is_read and stride in (-1, 2):
+        return SHUFFLE_COST + 1
+    if is_read and stride is not None and is_worth_shuffling(stride, lanes):
+        return SHUFFLE_COST * hint(stride)
+    if is_read and stride is None and suits_int32_lanes(split_by(offset_of(access), axis)[1]):
+        return lanes
+    return GATHER_COST_PER_LANE * lanes
+
+
+def _loops(choice: Vectorisation, kernel: Kernel) -> list[Axis]:
+    """From the outermost."""
+    depths = {choice.axis: 1, choice.tile_axis: 2, choice.pair_axis: 2}
+    return sorted(kernel.outer + kernel.inner, key=lambda axis: (axis in kernel.inner, depths.get(axis, 0)))
 
 
 def _cost(choice: Vectorisation, kernel: Kernel) -> float:
     """Vector adds for the whole kernel."""
     axis, lanes = choice.axis, choice.lanes
+    extent = 1 if axis is None else max(1, hint(axis.extent))
+    vectors, loops = -(-extent // lanes), _loops(choice, kernel)
+    has_masked_tail = extent % lanes and (extent < lanes or (kernel.inner and not choice.tile_axis))
 
     def iterations(axes: frozenset[Axis]) -> float:
         count = hint(product(each.extent for each in axes))
-        if axis is None or axis not in axes:
-            return count
-        extent = max(1, hint(axis.extent))
-        return count / extent * -(-extent // lanes)
+        return count / extent * vectors if axis in axes else count
+
+    def evaluations(axes: frozenset[Axis]) -> float:
+        """A value is computed in the innermost loop that it depends on."""
+        depth = max((loops.index(each) + 1 for each in axes), default=0)
+        return iterations(frozenset(loops[:depth]))
 
     def moving(access: Expr | Store) -> float:
         if choice.tile_axis and access in choice.tiled:
-            extent = max(1, hint(choice.tile_axis.extent))
-            return TRANSPOSE_COST * (-(-extent // lanes) + (extent % lanes > 0)) * lanes / extent  # part tiles are slow
-        stride = 1 if axis is None else stride_along(offset_of(access), axis)
-        if isinstance(stride, int) and (stride == 2 or (isinstance(access, Expr) and stride in (-1, *SHORT_STRIDES))):
-            return SHUFFLE_COST * abs(stride)
-        if axis is not None and stride is None and isinstance(access, Expr):
-            is_quick = suits_int32_lanes(split_by(offset_of(access), axis)[1])
-            return (1 if is_quick else GATHER_COST_PER_LANE) * lanes
-        return 1 if stride in (0, 1) else GATHER_COST_PER_LANE * lanes
+            return _tile_cost(access, choice.tile_axis)
+        if axis is None or axis not in axes_of(offset_of(access)):
+            return 1
+        if choice.pair_axis and isinstance(access, Store):
+            return SHUFFLE_COST
+        return _direct_cost(access, axis, lanes) + (TAIL_COST / vectors if has_masked_tail else 0)
 
     everywhere = frozenset(kernel.outer + kernel.inner)
-    sweeps_using = Counter(expr for sweep in kernel.sweeps if choice.tile_axis for expr in walk(sweep.values))
-    total = sum(moving(store) * iterations(axes_of(store.offset)) for store in kernel.all_stores)
+    total = sum(moving(store) * evaluations(axes_of(store.offset)) for store in kernel.all_stores)
     for expr in kernel.exprs:
-        each: float = own_cost(expr)
+        each: float = vector_ops(expr)
         if expr.op == "read":
             each = moving(expr)
         elif expr.op in ELEMENTARY and axis not in expr.axes:
             each *= SCALAR_MATH_FACTOR
         elif expr.indices and axis is not None and stride_along(expr.indices[0], axis) is None:
             each = lanes / 2 if suits_int32_lanes(expr.indices[0]) else GATHER_COST_PER_LANE * lanes
-        if choice.tile_axis and not expr.axes.isdisjoint(kernel.inner):  # nothing is kept from sweep to sweep
-            each *= max(1, sweeps_using[expr])
-        is_innermost = not expr.axes.isdisjoint(kernel.inner) if kernel.inner else axis in expr.axes
-        total += each * iterations(everywhere if is_innermost and (axis is None or axis in expr.axes) else expr.axes)
+        total += each * evaluations(expr.axes)
     accumulators = sum(len(sweep.accumulators) for sweep in kernel.sweeps)
-    total += accumulators * iterations(everywhere) * (1 + STRIP_COST * (axis in kernel.outer))
-    return total + accumulators * FOLD_COST * (axis in kernel.inner) * iterations(frozenset(kernel.outer))
+    total += (accumulators + max(1, len(kernel.sweeps))) * iterations(everywhere)
+    total += RUNNING_COST * (axis is not None and _is_scan(kernel)) * iterations(everywhere)
+    total += accumulators * FOLD_COST * (axis in kernel.inner) * iterations(frozenset(kernel.outer))
+    return total

@@ -113,6 +113,34 @@ def test_reductions_and_scans_through_tiles():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+def test_short_rows_go_through_tiles_a_vector_of_them_at_a_time(dynamic):
+    def function(points, halves, wide, others):
+        return (
+            [each.softmax(1) for each in (points, halves, wide)],
+            (points[:, None] - others).square().sum(2),
+            halves[:, ::2].exp().sum(1),
+            F.gelu(points + others[0]),
+            points.add_(points.amax(1, keepdim=True)),
+        )
+
+    inputs = torch.randn(203, 3), torch.randn(45, 7).bfloat16(), torch.randn(19, 5).double(), torch.randn(27, 3)
+    report = compile_and_compare(function, *inputs, dynamic=dynamic)
+    assert any("Tile<" in row["source"] and "Total<" in row["source"] for row in report.table("kernels"))
+
+
+def test_half_precision_is_rounded_only_where_that_can_change_it():
+    def function(tensors):
+        return [((x + y).amax(1), (x * y).amin(0), x.relu().abs() - y, (x / y).sum(1)) for x, y in tensors]
+
+    x, y = torch.randn(2, 20, 150)
+    x[3, 7], y[5, 149], y[6, 0] = torch.nan, torch.inf, 0
+    pairs = [(x.to(dtype), y.to(dtype)) for dtype in (torch.bfloat16, torch.float16)]
+    report = compile_and_compare(function, pairs)
+    for got, want in zip(report.compiled(pairs), function(pairs)):
+        torch.testing.assert_close(got[:3], want[:3], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_long_rows_drop_their_masks_between_the_edges(dynamic):
     def function(x, row, flat):
         return (
@@ -150,7 +178,8 @@ def test_partial_vectors_touch_no_other_page():
     edges = [edge for page in pages for edge in (page[:37], page[-37:])]
 
     def function(edges, places):
-        return [(each + 1, F.pad(each, (3, 4)), each[::2] + 1, each.flip(0), each[places]) for each in edges]
+        turned = [each[2:].view(7, 5).t().contiguous() for each in edges[1::2]]
+        return turned, [(each + 1, F.pad(each, (3, 4)), each[::2] + 1, each.flip(0), each[places]) for each in edges]
 
     places = torch.arange(74, dtype=torch.int32) // 2
     fast = compiler.compile(function, fullgraph=True)

@@ -64,31 +64,41 @@ template <class Op> struct WideTotal<float, Op> : Total<double, Op> {
   CE_INLINE float value() const { return this->total; }
 };
 
-// Along a row, sixteen vectors are summed as floats before they are widened. That costs less than eager's cascade,
-// whose first level is as long, and loses less.
+// Along a row, two totals take turns, so that a step need not wait for the one before.
+template <class V, class Op> struct TwoTotals {
+  V next, other;
+  CE_INLINE void start(V identity) { next = other = identity; }
+  CE_INLINE void add(V x) { x = Op()(next, x), next = other, other = x; }
+  CE_INLINE V value() const { return Op()(next, other); }
+  CE_INLINE auto fold() const { return fold_lanes(value(), Op()); }
+};
+
+// Along a row, about sixteen vectors are summed as floats before they are widened. That costs less than eager's
+// cascade, whose first level is as long, and loses less.
 template <class V> struct RowSum {
-  static constexpr u64 BLOCK = 16;
+  static constexpr i64 FEWEST_CARRIED = 16;
   WideTotal<V, Add> done;
-  V recent;
-  u64 count;
-  CE_INLINE void start(V zero) { done.start(zero), recent = zero, count = 0; }
-  CE_INLINE void add(V x) {
-    recent += x;
-    if (__builtin_expect(++count % BLOCK == 0, 0)) done.add(recent), recent = V{};
+  TwoTotals<V, Add> recent;
+  i64 count;
+  CE_INLINE void start(V zero) { done.start(zero), recent.start(zero), count = 0; }
+  CE_INLINE void add(V x) { recent.add(x); }
+  // After a stretch of the row, with this many elements.
+  CE_INLINE void carry(i64 length) {
+    count += (length + width<V> - 1) / width<V>;
+    if (count >= FEWEST_CARRIED) done.add(recent.value()), recent.start(V{}), count = 0;
   }
-  CE_INLINE float fold() { return count < BLOCK ? fold_lanes(recent, Add()) : (done.add(recent), done.fold()); }
+  CE_INLINE float fold() { return done.add(recent.value()), done.fold(); }
 };
 
 // The largest or smallest float. NaNs are noted on the side, which keeps them off the critical path.
-template <class V, class Op> struct Extreme {
-  V best, nan;
-  CE_INLINE void start(V identity) { best = identity, nan = V{}; }
-  CE_INLINE void add(V x) { best = Op()(best, x), nan = x != x ? x : nan; }
-  CE_INLINE void merge(const Extreme& other) { add(other.value()); }
-  CE_INLINE V value() const { return nan != nan ? nan : best; }
-  CE_INLINE auto fold() const {
-    return any(convert<Mask<V>>(nan != nan)) ? (Lane<V>)__builtin_nan("") : fold_lanes(best, Op());
-  }
+template <class V, class Op, template <class, class> class Best = Total> struct Extreme {
+  Best<V, Op> best;
+  decltype(V{} != V{}) nan;
+  CE_INLINE void start(V identity) { best.start(identity), nan = V{} != V{}; }
+  CE_INLINE void add(V x) { best.add(x), nan |= x != x; }
+  CE_INLINE void merge(const Extreme& other) { best.merge(other.best), nan |= other.nan; }
+  CE_INLINE V value() const { return nan ? __builtin_nanf("") - V{} : best.value(); }
+  CE_INLINE auto fold() const { return any(convert<Mask<V>>(nan)) ? (Lane<V>)__builtin_nan("") : best.fold(); }
 };
 
 // `x` in the first `lanes`, and `identity` in the rest.
@@ -112,7 +122,7 @@ struct Team {
   CE_INLINE void meet() const { barrier(is_alone() ? 1 : 2); }
 };
 
-// A strip of accumulators for each part, in memory that a team shares. The team meets before this is destroyed.
+// Accumulators or kept vectors for each part, in memory that a team shares. The team meets before this is destroyed.
 template <class Accumulator> struct Parts {
   Accumulator* all;
   i64 parts, width;
@@ -122,6 +132,7 @@ template <class Accumulator> struct Parts {
     all = (Accumulator*)(team.is_alone() ? allocate() : made_by_one_thread(allocate));
   }
   CE_INLINE ~Parts() { free(own); }
+  CE_INLINE Accumulator& operator[](i64 slot) { return all[slot]; }
   CE_INLINE void put(i64 part, const void* strip, i64 vectors) {
     for (i64 k = 0; k < vectors; ++k) all[part * width + k] = ((const Accumulator*)strip)[k];
   }

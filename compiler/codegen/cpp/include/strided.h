@@ -1,4 +1,4 @@
-// Memory that does not run along the vector axis: short strides, nearby gathers, and transposed tiles.
+// Memory that does not run along the vector axis: strides, and nearby gathers.
 namespace ce {
 
 // Lane k is element number Pick::at(k) of a and b laid end to end.
@@ -12,8 +12,6 @@ template <class Pick, class V, int... L> CE_HELPER V shuffled(V a, V b) {
 }
 struct LowHalves { static constexpr int at(int k, int n) { return k / 2 + k % 2 * n; } };
 struct HighHalves { static constexpr int at(int k, int n) { return n / 2 + k / 2 + k % 2 * n; } };
-template <int B> struct EvenBlocks { static constexpr int at(int k, int n) { return k & B ? n + k - B : k; } };
-template <int B> struct OddBlocks { static constexpr int at(int k, int n) { return k & B ? n + k : k + B; } };
 struct Backwards { static constexpr int at(int k, int n) { return n - 1 - k; } };
 
 // One lane at a time. A lane that is off reads a zero of its own, so that the loop has no branch.
@@ -29,6 +27,19 @@ template <class V, class T> __attribute__((noinline)) V load_each(const T* p, Ma
 #pragma GCC unroll 16
   for (int lane = 0; lane < width<V>; ++lane) packed[lane] = *(mask[lane] ? (const Element*)p + offsets[lane] : &zero);
   return unpack<V, T>(packed);
+}
+
+// p[0], p[stride], p[2 * stride], ... The lanes past the first `lanes` repeat the last of those.
+template <class V, int... L, class T> CE_HELPER V load_apart(const T* p, i64 stride, int lanes = width<V>) {
+  if constexpr (sizeof...(L) < width<V>) return load_apart<V, L..., sizeof...(L)>(p, stride, lanes);
+  else return unpack<V, T>(Packed<T, V>{((const typename Stored<T>::lane*)p)[min(L, lanes - 1) * stride]...});
+}
+
+template <class T, class V> CE_HELPER void store_apart(T* p, i64 stride, V x, int lanes = width<V>) {
+  const auto packed = pack<T>(x);
+#pragma GCC unroll 16
+  for (int lane = 0; lane < width<V>; ++lane)
+    if (lane < lanes) ((typename Stored<T>::lane*)p)[lane * stride] = packed[lane];
 }
 
 // For a stride of S: the lanes that the memory vector number C supplies, and the lane that each of its elements is for.
@@ -98,48 +109,5 @@ template <class V, class T> CE_HELPER V load_backwards(const T* p, Mask<V> mask)
   const V forwards = load_where<V>(p - (width<V> - 1), shuffled<Backwards>(mask, mask));
   return shuffled<Backwards>(forwards, forwards);
 }
-
-// A square whose rows are adjacent in memory and `stride` apart, held by columns. Only its first `rows` rows and
-// `length` columns exist.
-template <class V> struct Tile {
-  static constexpr int N = width<V>;
-  V columns[N];
-  CE_INLINE V& operator[](i64 column) { return columns[column]; }
-
-  template <class T> __attribute__((noinline)) void read(const T* p, i64 stride, int rows, int length) {
-    V square[N];
-    if (rows == N && length == N) {
-#pragma GCC unroll 16
-      for (int row = 0; row < N; ++row) square[row] = load<V>(p + row * stride);
-    } else {
-      for (int row = 0; row < N; ++row) columns[row] = row < rows ? load<V>(p + row * stride, length) : V{};
-#pragma GCC unroll 16
-      for (int row = 0; row < N; ++row) square[row] = columns[row];
-    }
-    transpose(square);
-#pragma GCC unroll 16
-    for (int column = 0; column < N; ++column) columns[column] = square[column];
-  }
-
-  template <class T> __attribute__((noinline)) void write(T* p, i64 stride, int rows, int length) {
-    V square[N];
-#pragma GCC unroll 16
-    for (int column = 0; column < N; ++column) square[column] = columns[column];
-    transpose(square);
-#pragma GCC unroll 16
-    for (int row = 0; row < N; ++row) columns[row] = square[row];
-    for (int row = 0; row < rows; ++row) store(p + row * stride, columns[row], length);
-  }
-
-  template <int B = N / 2> CE_INLINE static void transpose(V (&square)[N]) {
-#pragma GCC unroll 8
-    for (int pair = 0; pair < N / 2; ++pair) {
-      V &a = square[pair / B * 2 * B + pair % B], &b = (&a)[B];
-      const V evens = shuffled<EvenBlocks<B>>(a, b);
-      b = shuffled<OddBlocks<B>>(a, b), a = evens;
-    }
-    if constexpr (B > 1) transpose<B / 2>(square);
-  }
-};
 
 }  // namespace ce

@@ -67,6 +67,13 @@ template <int N, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body 
   }
 }
 
+// The same, for a body that may be repeated. The last vector is moved back to end at `last`, so it needs no mask.
+template <int N, class Body> CE_HELPER void for_whole_vectors(i64 first, i64 last, Body body) {
+  i64 i = first;
+  for (; i + N <= last; i += N) body(i);
+  if (i < last) body(last - N);
+}
+
 // The places at which a whole vector lies within [low, high), if that `exists`.
 template <int N> struct Stretch {
   i64 low, places;
@@ -110,12 +117,15 @@ template <class V> CE_HELPER V rem(V a, V b) { return a % safe_divisor(b); }
 
 // ---- Half precision, held in floats ----
 
-// A NaN must have no bits in its low half, as is so for the result of arithmetic on bfloat16 values.
-template <class V> CE_HELPER V round_clean_bf16(V x) {
+// The nearest bfloat16 in the high half, which is all that a store takes. A NaN must have no bits in its low half, as
+// is so for the result of arithmetic on bfloat16 values.
+template <class V> CE_HELPER V nearest_bf16(V x) {
   const auto bits = (Vector<u32, width<V>>)x;
-  return (V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  return (V)(bits + 0x7fff + (bits >> 16 & 1));
 }
-template <class V> CE_HELPER V round_bf16(V x) { return round_clean_bf16(x == x ? x : splat<V>(__builtin_nanf(""))); }
+template <class V> CE_HELPER V with_clean_nan(V x) { return x == x ? x : splat<V>(__builtin_nanf("")); }
+template <class V> CE_HELPER V round_clean_bf16(V x) { return (V)((Mask<V>)nearest_bf16(x) & -65536); }
+template <class V> CE_HELPER V round_bf16(V x) { return round_clean_bf16(with_clean_nan(x)); }
 
 template <class V> CE_HELPER V from_f16_bits(Mask<V> half) {
   const Mask<V> magnitude = (half & 0x7fff) << 13;
@@ -162,9 +172,11 @@ template <class M, class P> CE_HELPER M widen(P packed) {
   else return convert<M>(packed);
 }
 
-template <class P, class M> CE_HELPER P narrow(M wide) {
+// The bits of each lane from number `Low` on.
+template <class P, int Low = 0, class M> CE_HELPER P narrow(M wide) {
 #ifdef CE_MASK_REGISTERS
   if constexpr (sizeof(M) >= 16) {
+    wide >>= Low;
     Register<P> packed;
     if constexpr (sizeof(Lane<P>) == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(wide));
     else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(wide));
@@ -173,14 +185,14 @@ template <class P, class M> CE_HELPER P narrow(M wide) {
 #elif defined(CE_MASK_VECTORS)
   if constexpr (sizeof(M) == 32) {  // within each half of the register, and then across the two
     constexpr bool bytes = sizeof(Lane<P>) == 1;
-    constexpr i32 a = bytes ? 0x0c080400 : 0x05040100, b = 0x0d0c0908;
+    constexpr i32 skipped = 0x01010101 * (Low / 8), a = (bytes ? 0x0c080400 : 0x05040100) + skipped, b = a + 0x08080808;
     asm("vpshufb %2, %1, %0" : "=x"(wide) : "x"(wide), "x"(M{a, b, 0, 0, a, b, 0, 0}));
     if constexpr (bytes) asm("vpermd %1, %2, %0" : "=x"(wide) : "x"(wide), "x"(M{0, 4}));
     else asm("vpermq $8, %1, %0" : "=x"(wide) : "x"(wide));
     return bitcast<P>(wide);
   }
 #endif
-  return convert<P>(convert<Vector<short, width<M>>>(wide));
+  return convert<P>(convert<Vector<short, width<M>>>(wide >> Low));
 }
 
 template <class V, class T> CE_HELPER V unpack(Packed<T, V> packed) {
@@ -202,7 +214,7 @@ template <class T, class V> CE_HELPER Packed<T, V> pack(V x) {
   typedef Packed<T, V> P;
   if constexpr (sizeof(T) == sizeof(Lane<V>)) return x;
   else if constexpr (same<T, bool>) return narrow<P>(-x);
-  else if constexpr (same<T, bf16>) return narrow<P>((Mask<V>)x >> 16);  // already rounded
+  else if constexpr (same<T, bf16>) return narrow<P, 16>((Mask<V>)x);  // already rounded
   else if constexpr (!same<T, f16>) return narrow<P>(x);
 #ifdef __F16C__
   else if constexpr (sizeof(V) >= 16) {
@@ -219,10 +231,10 @@ template <class V> CE_HELPER V round_f16(V x) { return unpack<V, f16>(pack<f16>(
 // One element. `get` and `put` are for half precision, and for code that serves every type.
 template <class T> CE_HELPER T get(const T* p) { return *p; }
 CE_HELPER float get(const bf16* p) { return bitcast<float>((u32)p->bits << 16); }
-CE_HELPER float get(const f16* p) { return from_f16_bits<f32x4>(i32x4{p->bits})[0]; }
+CE_HELPER float get(const f16* p) { return unpack<f32x4, f16>(bitcast<Packed<f16, f32x4>>((u64)p->bits))[0]; }
 template <class T, class X> CE_HELPER void put(T* p, X x) { *p = x; }
 CE_HELPER void put(bf16* p, float x) { p->bits = bitcast<u32>(x) >> 16; }
-CE_HELPER void put(f16* p, float x) { p->bits = to_f16_bits(f32x4{x})[0]; }
+CE_HELPER void put(f16* p, float x) { p->bits = pack<f16>(f32x4{x})[0]; }
 
 // ---- Loads and stores. Lanes that are masked off, or past `lanes`, cannot fault, and load as zero ----
 
@@ -294,13 +306,22 @@ template <class V, class T> CE_HELPER V load_where(const T* p, Mask<V> mask) {
   }
 #endif
   if (!any(mask)) return V{};
-  if (within_a_page(p, sizeof(P))) __builtin_memcpy(&packed, p, sizeof packed);
+  if (__builtin_expect(within_a_page(p, sizeof(P)), 1)) __builtin_memcpy(&packed, p, sizeof packed);
   else packed = load_lanes<P>((const Lane<P>*)p, mask);
   return select(mask, unpack<V, T>(packed), V{});
 }
 
 template <class V, class T> CE_HELPER V load(const T* p, int lanes = width<V>) {
   Packed<T, V> packed;
+#ifdef CE_MASK_VECTORS
+  if constexpr (same<T, bf16> && sizeof(V) == 32)
+    if (lanes == width<V>) {  // one shuffle within the halves of the register, in place of one across them and a shift
+      V x;
+      asm("vbroadcasti128 %1, %0" : "=x"(x) : "m"(*(const char(*)[16])p));
+      asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(x), "x"(iota<Mask<V>>() * 0x02020000 + 0x01008080));
+      return x;
+    }
+#endif
   if (lanes == width<V>) __builtin_memcpy(&packed, p, sizeof packed);
 #ifdef CE_MASK_REGISTERS
   else packed = load_bits<Packed<T, V>>(p, (1u << lanes) - 1);
