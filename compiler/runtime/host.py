@@ -15,6 +15,7 @@ from compiler.codegen.host.python import PythonHost
 from compiler.graph.alignment import aligned
 from compiler.records.errors import CheckFailed
 from compiler.runtime.admission import conform, sound
+from compiler.runtime.huge_pages import in_huge_pages
 from compiler.runtime.scratch import POOL
 
 # What a graph takes and gives: the user's tensors and numbers, and whatever a custom op returns.
@@ -82,6 +83,7 @@ def _namespace(host: PythonHost, functions: Functions, observers: Sequence[Obser
         "math": math,
         "torch": torch,
         "empty_on_cpu": empty_on_cpu,
+        "in_huge_pages": in_huge_pages,
         "conform": conform,
         "sound": sound,
         "in_turn": in_turn,

@@ -9,7 +9,8 @@ from collections import deque
 
 import torch
 
-LARGE = 32 << 20  # from here on, malloc always hands freed memory back to the system
+from compiler.runtime.huge_pages import LARGE, in_huge_pages
+
 MOST_SPARE_CALLS = 100  # in a row, that need less than half of a large block. A step may have many small graphs
 
 
@@ -17,7 +18,7 @@ class Scratch:
     __slots__ = ("_memory", "address", "size", "spare_calls")
 
     def __init__(self, size: int) -> None:
-        self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._memory = in_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
         self.address, self.size = self._memory.data_ptr(), size
         self.spare_calls = 0
 

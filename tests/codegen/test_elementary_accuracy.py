@@ -39,7 +39,7 @@ TARGETS = [
 def library(isa, element, size):
     source = (files("compiler.codegen.cpp") / "include" / "elementary.h").read_text()
     source += f"typedef {element} V __attribute__((vector_size({size})));\n"
-    for name in UNARY + BINARY:
+    for name in UNARY + BINARY + ["exp_of_nonpositive", "one_plus_exp"]:
         call = f"ce::{name}(x[i], y[i])" if name in BINARY else f"ce::{name}(x[i])"
         source += f'extern "C" void run_{name}(V* x, V* y, V* out, long bytes) {{\n'
         source += f"  for (long i = 0; i < bytes / {size}; ++i) out[i] = {call};\n}}\n"
@@ -129,6 +129,14 @@ def test_whole_results_are_exact(target):
     assert torch.equal(ours(target, "exp2", powers), 2**powers)
     bases = torch.arange(-200.0, 200.0)
     assert torch.equal(ours(target, "pow", bases, torch.full_like(bases, 3)), bases * bases * bases)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_short_forms_of_exp_have_its_bits(target):
+    x = torch.cat([points(dtype_of(target)), special_values(dtype_of(target))])
+    got = ours(target, "one_plus_exp", x), ours(target, "exp_of_nonpositive", -x.abs())
+    want = 1 + ours(target, "exp", x), ours(target, "exp", -x.abs())
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tanh", "erf", "sigmoid"])

@@ -10,7 +10,7 @@ from compiler.loops.expr import HALVES, Expr
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_ON_ANYTHING = ("minimum", "maximum", "truncdiv", "rem")
+_ON_ANYTHING = ("minimum", "maximum", "truncdiv", "rem", "if_larger", "if_smaller")
 _CAN_OVERFLOW = ("add", "sub", "mul", "neg", "abs", "not", "shl", "truncdiv")
 _WRAP = {torch.uint8: "({}) & 255", torch.int8: "({}) << 24 >> 24", torch.int16: "({}) << 16 >> 16"}
 

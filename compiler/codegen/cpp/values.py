@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from compiler.codegen.cpp.blocks import Blocks
+from compiler.codegen.cpp.idioms import as_idiom
 from compiler.codegen.cpp.operations import Form, bare, operation
 from compiler.codegen.cpp.rounding import for_storing
 from compiler.codegen.cpp.template import float_slot, size_slot
@@ -70,10 +71,12 @@ class Values:
             expr = stack[-1]
             if self._blocks.lookup(expr) is not None:
                 stack.pop()
-            elif waiting := [child for child in expr.children if self._blocks.lookup(child) is None]:
+                continue
+            form = as_idiom(expr, self._is_unshared) if self.varies(expr) else expr
+            if waiting := [child for child in form.children if self._blocks.lookup(child) is None]:
                 stack += reversed(waiting)
             else:
-                self._define(stack.pop())
+                self._define(stack.pop(), self._text(form))
         return self._known(root)
 
     def vector(self, expr: Expr) -> str:
@@ -157,8 +160,11 @@ class Values:
         self._blocks.line(f"const auto {name} = {text};")
         return name
 
-    def _define(self, expr: Expr) -> None:
-        home, text = self._blocks.home_of(expr), self._text(expr)
+    def _is_unshared(self, expr: Expr) -> bool:
+        return self._uses[expr] <= 1 and self._blocks.lookup(expr) is None
+
+    def _define(self, expr: Expr, text: str) -> None:
+        home = self._blocks.home_of(expr)
         if expr.op in ("const", "real"):
             home.known[expr] = f"({text})" if text.startswith("-") else text
         elif (

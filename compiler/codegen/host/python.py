@@ -15,13 +15,14 @@ from compiler.codegen.host.program import Allocate, Free, HostProgram, Instructi
 from compiler.codegen.naming import Names
 from compiler.graph.alignment import ALIGNMENT_BYTES
 from compiler.loops.expr import Real
-from compiler.loops.index import Apply, Atom, Index, Size, dense_strides, exact_quotient, may_be_zero, show
+from compiler.loops.index import Apply, Atom, Index, Size, dense_strides, exact_quotient, hint, may_be_zero, show
 from compiler.loops.program import Constant, Input, Operand, Result
 from compiler.schedule.kernel import Buffer, Call, Region, Verify
 from compiler.schedule.plan_memory import LINE, Slot
 
 HELPERS = (
     "empty_on_cpu",
+    "in_huge_pages",
     "conform",
     "sound",
     "in_turn",
@@ -48,6 +49,8 @@ _MATMULS = {getattr(torch.ops.aten, name).default: getattr(torch, name) for name
 # Fewer launches in a row are called one by one. More go to C together, so that no Python runs between them.
 FEWEST_IN_TURN = 4
 _IN_TURN = "in_turn("
+# From this traced size on, asking whether a new tensor is large enough for huge pages costs nothing to speak of.
+SMALLEST_ADVISED_BYTES = 4 << 20
 _QUERIES = {"number": "", "storage_offset": ".storage_offset()", "size": ".shape[{}]", "stride": ".stride()[{}]"}
 
 
@@ -220,9 +223,10 @@ class _Writer:
                 self._lines.append(f"{self._allocators[device]} = allocator_on({self._constant(device)})")
 
     def _allocation(self, region: Region) -> str:
-        return (
-            f"{self._allocators[region.buffer.array.device]}({_layout(region)}, {self._constant(region.buffer.dtype)})"
-        )
+        buffer, device = region.buffer, region.buffer.array.device
+        new = f"{self._allocators[device]}({_layout(region)}, {self._constant(buffer.dtype)})"
+        may_be_large = device.type == "cpu" and hint(buffer.span) * buffer.dtype.itemsize >= SMALLEST_ADVISED_BYTES
+        return f"in_huge_pages({new})" if may_be_large else new
 
     def _call(self, step: Call) -> None:
         call = step.call

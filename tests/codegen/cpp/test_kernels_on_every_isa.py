@@ -71,6 +71,18 @@ def test_half_precision_rounds_exactly_as_eager_does():
     compile_and_compare(function, every_half, floats, near)
 
 
+def test_clamps_gates_and_softmax_keep_eagers_special_values():
+    def function(x):
+        return x.relu(), x.clamp(-0.0, 1), x.clamp(max=0.0), F.silu(x), x.view(-1, 24).softmax(1)
+
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 88.9, -88.9, -103.0, 1e30, -1e30])
+    x = torch.cat([special.repeat_interleave(24), special[2:], torch.randn(64) * 30])
+    report = compile_and_compare(function, x)
+    sources = "".join(row["source"] for row in report.table("kernels"))
+    assert all(name in sources for name in ("if_larger", "if_smaller", "one_plus_exp", "exp_of_nonpositive"))
+    assert torch.equal(report.compiled(x)[0].signbit(), x.relu().signbit())
+
+
 def test_integers_wrap_and_divide_without_trapping():
     def function(small, large, divisors):
         return small * small + 100, -small, small << 3, large // divisors, large % divisors, small.abs() // -1

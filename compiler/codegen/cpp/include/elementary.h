@@ -157,15 +157,27 @@ CE_FUNCTION reduce_by_ln2(V x, V& n) {
   return fma(n, all<V>(0x1.62e4p-1 - ln2), fma(n, all<V>(-0x1.62e4p-1), x));
 }
 
+// e^r times a power of two.
+CE_FUNCTION exp_near_zero(V r, double by = 1) {
+  return polynomial(r, by, by * 0.9999997f, by * 0.49999145f, by * 0.16667654f, by * 0.04189857f, by * 0.008289179f);
+}
+
+// Returns r, where x = n ln 2 + r, and gives 2^(n + shift), which must be a normal float.
+CE_FUNCTION reduce_in_range(V x, int shift, V& power) {
+  const float bias = rounder + 127 + shift;
+  const V biased = fma(x, all<V>(log2e), all<V>(bias)), n = biased - bias;
+  power = (V)((BitsOf<V>)biased << 23);
+  return fma(n, all<V>(0x1.62e4p-1 - ln2), fma(n, all<V>(-0x1.62e4p-1), x));
+}
+
 CE_FUNCTION expm1_near_zero(V r) {
   return fma(polynomial(r, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366274f, 0.0013870718f), r * r, r);
 }
 
 // e^x - 1 for |x| < 80, without the sign of a zero.
 CE_FUNCTION expm1_in_range(V x) {
-  const V biased = fma(x, all<V>(log2e), all<V>(rounder + 127)), n = biased - (rounder + 127);
-  const V r = fma(n, all<V>(0x1.62e4p-1 - ln2), fma(n, all<V>(-0x1.62e4p-1), x));
-  const V power = (V)((BitsOf<V>)biased << 23);
+  V power;
+  const V r = reduce_in_range(x, 0, power);
   return fma(expm1_near_zero(r), power, power - 1);
 }
 
@@ -299,10 +311,33 @@ CE_FUNCTION exp(V x) {
   } else {
     V n;
     const V r = reduce_by_ln2(at_most(x, 90), n);
-    const V near = polynomial(r, 1, 0.9999997f, 0.49999145f, 0.16667654f, 0.04189857f, 0.008289179f);
+    const V near = exp_near_zero(r);
     // A product that underflows can take a hundred cycles, and half of the scores in a causal softmax would.
     const auto kept = ~(x < -104);
     return scale((V)((BitsOf<V>)near & kept), (V)((BitsOf<V>)n & kept));
+  }
+}
+
+// The next two have the bits of `exp`. Each needs only a part of its range, which saves a third of the instructions.
+CE_FUNCTION exp_of_nonpositive(V x) {
+  using namespace detail;
+  if constexpr (!is_float<V> || CE_AVX512(V)) {
+    return exp(x);
+  } else {
+    V power;
+    const V r = reduce_in_range(at_least(x, -104), 63, power);
+    return exp_near_zero(r, 0x1p-63) * (V)((BitsOf<V>)power & ~(x < -104));
+  }
+}
+
+CE_FUNCTION one_plus_exp(V x) {
+  using namespace detail;
+  if constexpr (!is_float<V>) {
+    return 1 + exp(x);
+  } else {
+    V power;
+    const V r = reduce_in_range(at_least(at_most(x, 89), -30), -1, power);
+    return fma(exp_near_zero(r, 2), power, all<V>(1));
   }
 }
 
@@ -318,7 +353,7 @@ CE_FUNCTION expm1(V x) {
   CE_FLOATS(expm1) { return x > 20 ? exp(x) : copysign(expm1_in_range(at_least(at_most(x, 20), -20)), x); }
 }
 
-CE_FUNCTION sigmoid(V x) { return 1 / (1 + exp(-x)); }
+CE_FUNCTION sigmoid(V x) { return 1 / one_plus_exp(-x); }
 
 CE_FUNCTION log(V x) {
   using namespace detail;

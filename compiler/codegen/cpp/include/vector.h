@@ -102,6 +102,19 @@ template <class V> CE_HELPER V select(Mask<V> mask, V a, V b) {
   else return convert<Vector<i64, width<V>>>(mask) < 0 ? a : b;
 }
 
+// `b` wins if either is NaN, or if they are equal. GCC finds the one instruction for that only between variables.
+#ifdef __AVX__
+#define CE_PICK(name, instruction, beats)                                                            \
+  template <class V> CE_HELPER V name(V a, V b) {                                                    \
+    if constexpr (!same<Lane<V>, float> || sizeof(V) < 16) return a beats b ? a : b;                 \
+    else return ({ asm(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); a; });                 \
+  }
+#else
+#define CE_PICK(name, instruction, beats) template <class V> CE_HELPER V name(V a, V b) { return a beats b ? a : b; }
+#endif
+CE_PICK(if_larger, "vmaxps", >)
+CE_PICK(if_smaller, "vminps", <)
+
 // NaN wins, whichever side it is on.
 template <class V> CE_HELPER V maximum(V a, V b) { return b != b ? b : (b > a ? b : a); }
 template <class V> CE_HELPER V minimum(V a, V b) { return b != b ? b : (b < a ? b : a); }
