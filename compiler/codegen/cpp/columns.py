@@ -7,6 +7,7 @@ import torch
 
 from compiler.codegen.cpp.keep import column_values, row_values
 from compiler.codegen.cpp.nest import STREAMED_POINTS, WIDEST_STRIP, Nest
+from compiler.codegen.cpp.vectorise import offset_of
 from compiler.loops.expr import Expr, reads
 from compiler.loops.index import Size, hint, product, stride_along
 from compiler.schedule.cost import own_cost
@@ -18,12 +19,12 @@ LINE_ELEMENTS = 16
 FEWEST_ROWS_IN_A_PART = 64
 PART_COUNTS = (64, 32, 16, 8, 4)
 FEWEST_SHARED_POINTS = 1 << 15
-# The rows of a band are read side by side, and may all fall in one set of L1, which has eight ways.
-MOST_STREAMS = 8
-SHORTEST_BAND = 4
+# The rows of a band are read side by side while the next band is fetched. Rows that are a multiple of this many bytes
+# apart share one or two sets of L1, of eight lines each.
+SAME_SET_BYTES = 2048
+SHORTEST_BAND, LONGEST_BAND = 4, 8
 # In a band, what depends on the row alone is computed again for each vector.
 MOST_REPEATED_COST = 8
-ROWS_AHEAD = 8
 
 
 class Columns(Nest):
@@ -145,16 +146,16 @@ class Columns(Nest):
             for axis in inner if band == 1 else inner[:-1]:
                 loops.enter_context(self._loop(axis, *limits[axis]))
             if band > 1:
-                start, stop = limits[inner[-1]]
-                loops.enter_context(self._stretches(start, stop, band))
+                loops.enter_context(self._stretches(inner[-1], band, part if len(inner) == 1 else None))
             loops.enter_context(self._vectors(self._vector_axis, "start", "stop"))
             if band > 1:
                 names = loops.enter_context(self._in_registers(names))
-                loops.enter_context(self._loop(inner[-1], "low", "high"))
+                is_unrolled = self._is_worth_unrolling(sweep.values, inner[-1])
+                loops.enter_context(self._loop(inner[-1], "low", "high", is_unrolled))
             with self._keeping(kept, sweep):
                 self._step(sweep, names)
             if sweep is self._kernel.sweeps[0]:
-                self._prefetch_rows(sweep, max(band, ROWS_AHEAD))
+                self._prefetch_rows(sweep, max(band, SHORTEST_BAND))
 
     @property
     def _band(self) -> int:
@@ -163,8 +164,9 @@ class Columns(Nest):
         per_row = [expr for expr in kernel.exprs if axis not in expr.axes and kernel.inner[-1] in expr.axes]
         if kernel.scatters or sum(map(own_cost, per_row)) > MOST_REPEATED_COST:
             return 1
-        streams = sum(axis in load.axes and kernel.inner[-1] in load.axes for load in kernel.loads)
-        return max(SHORTEST_BAND, MOST_STREAMS // max(1, streams))
+        streams = [load for load in kernel.loads if {axis, kernel.inner[-1]} <= load.axes]
+        steps = (hint(stride_along(offset_of(load), kernel.inner[-1]) or 1) * load.dtype.itemsize for load in streams)
+        return SHORTEST_BAND if len(streams) > 1 or any(step % SAME_SET_BYTES == 0 for step in steps) else LONGEST_BAND
 
     @contextmanager
     def _in_registers(self, names: dict[Accumulator, str]) -> Iterator[dict[Accumulator, str]]:

@@ -9,7 +9,7 @@ import torch
 from compiler.codegen.cpp.blocks import Block, Blocks
 from compiler.codegen.cpp.interiors import interiors
 from compiler.codegen.cpp.operations import Form, bare, operation
-from compiler.codegen.cpp.rounding import before_rounding
+from compiler.codegen.cpp.rounding import before_rounding, vector_ops
 from compiler.codegen.cpp.types import scalar_type
 from compiler.codegen.cpp.values import Values
 from compiler.codegen.cpp.vectorise import Vectorisation, column_gap, offset_of, tile_length
@@ -36,9 +36,11 @@ WIDEST_STRIP = 32
 LONGEST_PLAIN_SUM = 16  # steps; the same as each chain in a block of RowSum
 # Elements in one task when a single loop has to be cut up: short enough to balance, long enough to hide the set-up.
 CHUNK = 2048
-# Written out, so few columns stay in registers, which took a fifth off a softmax over four. It takes longer to build.
-MOST_UNROLLED_COLUMNS = 4
-FEWEST_UNROLLED_POINTS = 1 << 16
+# Unrolling takes longer to build, which only a large kernel repays.
+FEWEST_UNROLLED_POINTS = 1 << 17
+MOST_UNROLLED_COLUMNS = 4  # so few stay in registers, which took a fifth off a softmax over four
+FEWEST_UNROLLED_TURNS = 8
+MOST_UNROLLED_COST = 10  # so short a body spends a third of its time on the loop around it
 LONGEST_UNSHARED_BYTES = 128  # two cache lines
 STREAMED_POINTS = 1 << 19  # the data of a kernel this large outgrows L2, and is prefetched
 
@@ -91,7 +93,7 @@ class Nest(ABC):
         axis, lanes, blocks, index = self._vector_axis, self._plan.lanes, self._blocks, self._values.index
         stretches = interiors(values, axis, lanes, self._kernel.points)
         if not stretches:
-            with self._vectors(axis, start, stop):
+            with self._vectors(axis, start, stop, values=values):
                 body(None)
             return
         names, everywhere = [], set(self._kernel.exprs)
@@ -145,7 +147,7 @@ class Nest(ABC):
                 self._blocks.line(f"{name}.read({transfer(access)});")
         columns = {access: f"{name}[{_times(step, column_gap(access, across))}]" for access, name in tiles.items()}
         is_unrolled = is_whole and steps <= MOST_UNROLLED_COLUMNS and self._kernel.points >= FEWEST_UNROLLED_POINTS
-        with self._loop(across, low, high, f'_Pragma("GCC unroll {steps}") ' if is_unrolled else "") as block:
+        with self._loop(across, low, high, is_unrolled) as block:
             block.known |= {access: column for access, column in columns.items() if isinstance(access, Expr)}
             values.tile_columns = {access: column for access, column in columns.items() if isinstance(access, Store)}
             yield
@@ -325,30 +327,52 @@ class Nest(ABC):
                 blocks.enter_context(self._loop(axis, "0", self._values.index(axis.extent)))
             yield
 
-    def _loop(self, axis: Axis, start: str, stop: str, pragma: str = "") -> AbstractContextManager[Block]:
-        return self._blocks.nested(f"{pragma}for (i64 {axis} = {start}; {axis} < {stop}; ++{axis}) {{", [axis])
+    def _loop(self, axis: Axis, start: str, stop: str, is_unrolled: bool = False) -> AbstractContextManager[Block]:
+        opening = f"for (i64 {axis} = {start}; {axis} < {stop}; ++{axis}) {{"
+        return self._blocks.nested("CE_UNROLLED " * is_unrolled + opening, [axis])
+
+    def _is_worth_unrolling(self, values: Sequence[Expr], axis: Axis | None) -> bool:
+        """Whether a loop over `axis` that computes these values has a very short body."""
+        if self._kernel.points < FEWEST_UNROLLED_POINTS:
+            return False
+        body = [expr for expr in walk(values) if axis in expr.axes]
+        is_plain = all(stride_along(offset_of(each), self._vector_axis) in (0, 1) for each in body if each.op == "read")
+        return is_plain and sum(map(vector_ops, body)) <= MOST_UNROLLED_COST
 
     @contextmanager
-    def _stretches(self, start: str, stop: str, length: int) -> Iterator[None]:
-        """A loop whose turns each cover `low` to `high`."""
+    def _stretches(self, axis: Axis, length: int, part: tuple[str, str] | None = None) -> Iterator[None]:
+        """A loop whose turns each cover `low` to `high` of an axis, or of a `part` of it."""
+        start, stop = part or ("0", self._values.index(axis.extent))
+        is_even = part is None and exact_quotient(axis.extent, length) is not None
         with self._blocks.nested(f"for (i64 low = {start}; low < {stop}; low += {length}) {{"):
-            self._blocks.line(f"const i64 high = min(low + {length}, {stop});")
+            self._blocks.line(f"const i64 high = {f'low + {length}' if is_even else f'min(low + {length}, {stop})'};")
             yield
 
     @contextmanager
     def _vectors(
-        self, axis: Axis | None, start: str = "0", stop: str | None = None, length: int | None = None
+        self,
+        axis: Axis | None,
+        start: str = "0",
+        stop: str | None = None,
+        length: int | None = None,
+        values: Sequence[Expr] = (),
     ) -> Iterator[None]:
+        """If this is the innermost loop, `values` are those that it computes."""
         if axis is None:
             yield
             return
-        lanes, stop = self._plan.lanes, stop or self._values.index(axis.extent)
-        if exact_quotient(length or axis.extent, lanes) is not None:
+        lanes, stop, extent = self._plan.lanes, stop or self._values.index(axis.extent), length or axis.extent
+        is_unrolled = (
+            bool(values) and hint(extent) >= FEWEST_UNROLLED_TURNS * lanes and self._is_worth_unrolling(values, axis)
+        )
+        call = f"<{lanes}{', true' * is_unrolled}>({start}, {stop}, [&](i64 {axis}"
+        if exact_quotient(extent, lanes) is not None:
             opening, closing = f"for (i64 {axis} = {start}; {axis} < {stop}; {axis} += {lanes}) {{", "}"
-        elif self._may_repeat(length or axis.extent):
-            opening, closing = f"for_whole_vectors<{lanes}>({start}, {stop}, [&](i64 {axis}) CE_INLINE {{", "});"
+            opening = "CE_UNROLLED " * is_unrolled + opening
+        elif self._may_repeat(extent):
+            opening, closing = f"for_whole_vectors{call}) CE_INLINE {{", "});"
         else:
-            opening, closing = f"for_lanes<{lanes}>({start}, {stop}, [&](i64 {axis}, int lanes) CE_INLINE {{", "});"
+            opening, closing = f"for_lanes{call}, int lanes) CE_INLINE {{", "});"
             self._values.lanes = "lanes"
         with self._blocks.nested(opening, [axis], closing):
             yield

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from compiler.codegen.cpp.nest import CHUNK, STREAMED_POINTS, Nest
+from compiler.codegen.cpp.nest import CHUNK, MOST_UNROLLED_COST, STREAMED_POINTS, Nest
+from compiler.codegen.cpp.rounding import vector_ops
 from compiler.codegen.cpp.segments import segments
 from compiler.codegen.cpp.vectorise import offset_of
 from compiler.loops.expr import Expr
@@ -47,7 +48,7 @@ class Pointwise(Nest):
             with self._tasks(self._others):
                 for start, stop, stores in pieces:
                     limits = self._values.index(start), self._values.index(stop)
-                    with self._vectors(axis, *limits, length=stop - start):
+                    with self._vectors(axis, *limits, length=stop - start, values=[each.value for each in stores]):
                         self._store(stores)
         else:
             values = [value for store in self._kernel.stores for value in store.values]
@@ -62,10 +63,11 @@ class Pointwise(Nest):
             yield self._limits(cuts)
 
     def _stream(self, rewriter: Rewriter | None) -> None:
-        """An elementary function fills the reorder window, so the loads behind it start too late to hide a miss."""
+        """A long body fills the reorder window, so the loads behind it start too late to hide a miss."""
         kernel = self._kernel
         self._store([store.rewritten(rewriter) for store in kernel.stores] if rewriter else kernel.stores)
-        if kernel.points >= STREAMED_POINTS:
+        cost = sum(vector_ops(expr) for expr in kernel.exprs if self._vector_axis in expr.axes)
+        if kernel.points >= STREAMED_POINTS and cost > MOST_UNROLLED_COST:
             for load in kernel.loads:
                 (offset,) = load.detail.coords
                 if (

@@ -29,7 +29,7 @@ class Rows(Nest):
                         body = partial(self._step, sweep, names)
                         self._each_vector(sweep.values, body, *limits)
                     else:
-                        with self._vectors(axis, *limits), self._keeping(kept, sweep):
+                        with self._vectors(axis, *limits, values=sweep.values), self._keeping(kept, sweep):
                             self._step(sweep, names)
                             if sweep is busiest:
                                 self._prefetch_next_row()
@@ -43,7 +43,7 @@ class Rows(Nest):
         end = "" if axis is None else self._values.index(axis.extent)
         sums = [name for each, name in names.items() if self._type_of(each).startswith("RowSum")]
         is_cut = bool(sums) and not never_negative(length - self._vector_axis.extent)
-        with self._stretches("0", end, length) if is_cut else nullcontext():
+        with self._stretches(self._vector_axis, length) if is_cut else nullcontext():
             yield ("low", "high") if is_cut else ("0", end)
             for name in sums:
                 self._blocks.line(f"{name}.carry({'high - low' if is_cut else end});")

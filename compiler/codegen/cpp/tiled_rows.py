@@ -35,5 +35,5 @@ class TiledRows(Nest):
         assert across is not None
         blocks.enter_context(self._loops([each for each in self._kernel.inner if each is not across]))
         if across.extent != steps:
-            blocks.enter_context(self._stretches("0", self._values.index(across.extent), steps))
+            blocks.enter_context(self._stretches(across, steps))
         return blocks

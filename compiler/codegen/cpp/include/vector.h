@@ -11,6 +11,7 @@ struct f16 { unsigned short bits; };
 
 #define CE_INLINE __attribute__((always_inline))
 #define CE_HELPER CE_INLINE inline
+#define CE_UNROLLED _Pragma("GCC unroll 4")
 #define CE_VECTORS(N)                                           \
   typedef float f32x##N __attribute__((vector_size(4 * N)));    \
   typedef double f64x##N __attribute__((vector_size(8 * N)));   \
@@ -56,10 +57,20 @@ CE_HELPER i64 clamp(i64 index, i64 extent) { return max(min(index, extent - 1), 
 CE_HELPER i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
 CE_HELPER i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
 
-// Calls body(i, lanes) for each vector of [first, last). All but the last call have a constant, full `lanes`.
-template <int N, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body body) {
+// Calls body(i) for each whole vector of [first, last), and gives the place where they end.
+template <int N, bool Unrolled, class Body> CE_HELPER i64 for_each_vector(i64 first, i64 last, Body body) {
   i64 i = first;
-  for (; i + N <= last; i += N) body(i, N);
+  if constexpr (Unrolled) {
+    CE_UNROLLED for (; i + N <= last; i += N) body(i);
+  } else {
+    for (; i + N <= last; i += N) body(i);
+  }
+  return i;
+}
+
+// Calls body(i, lanes) for each vector of [first, last). All but the last call have a constant, full `lanes`.
+template <int N, bool Unrolled = false, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body body) {
+  const i64 i = for_each_vector<N, Unrolled>(first, last, [&](i64 i) CE_INLINE { body(i, N); });
   if (i < last) {
     const int lanes = last - i;
     if (lanes >= N) __builtin_unreachable();
@@ -68,10 +79,8 @@ template <int N, class Body> CE_HELPER void for_lanes(i64 first, i64 last, Body 
 }
 
 // The same, for a body that may be repeated. The last vector is moved back to end at `last`, so it needs no mask.
-template <int N, class Body> CE_HELPER void for_whole_vectors(i64 first, i64 last, Body body) {
-  i64 i = first;
-  for (; i + N <= last; i += N) body(i);
-  if (i < last) body(last - N);
+template <int N, bool Unrolled = false, class Body> CE_HELPER void for_whole_vectors(i64 first, i64 last, Body body) {
+  if (for_each_vector<N, Unrolled>(first, last, body) < last) body(last - N);
 }
 
 // The places at which a whole vector lies within [low, high), if that `exists`.
