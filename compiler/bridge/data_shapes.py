@@ -144,6 +144,9 @@ class DataShapes(ShapeEnv):
             self.var_to_range[a] = self.bound_sympy(tgt)  # or torch would narrow the range of `tgt` to that of `a`
         super()._set_replacement(a, tgt, msg)
 
+    def _get_user_frame(self) -> None:
+        """torch wants it for logs of its own, and first imports a third of a second's worth of modules to skip."""
+
     def _make_data_dependent_error(self, expr: Any, unhinted_expr: Any, **details: Any) -> Undecided:
         return Undecided(unhinted_expr, f"whether {unhinted_expr} holds depends on the data")
 

@@ -138,6 +138,15 @@ def without_onednn() -> Iterator[None]:
 without_python_kernels = private("torch._C._DisablePythonDispatcher")
 
 
+def add_node(
+    graph: fx.Graph, op: str, target: Any, args: tuple, kwargs: dict[str, Any], name: str | None = None
+) -> fx.Node:
+    """`create_node` would search the arguments for symbolic sizes, which takes longer than all else, and object."""
+    node = graph.create_node(op, target, name=name)
+    node._update_args_kwargs(args, kwargs)
+    return node
+
+
 def graph_module(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> fx.GraphModule:
     """A module that generates no Python until somebody reads its code."""
     return LazyGraphModule(constants, graph)

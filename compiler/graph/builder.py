@@ -1,14 +1,15 @@
 """Appends nodes to a functional ATen graph, simplified and free of repeats from the start."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from compiler.bridge.dispatcher import name_of
+from compiler.bridge.dispatcher import add_node, name_of
 from compiler.graph.geometry import same_layout
 from compiler.graph.metadata import Metadata, argument_key
 from compiler.graph.operators import aten, draws_random, map_leaves
@@ -19,16 +20,22 @@ Place = dict[str, Any]
 
 
 def append(graph: fx.Graph, op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> fx.Node:
-    """Set the arguments afterwards: `create_node` would search them for symbolic sizes, and object to those."""
-    node = graph.create_node("call_function", op, name=name)
-    node.args = tuple(args)
-    if kwargs:
-        node.kwargs = kwargs
-    return node
+    return add_node(graph, "call_function", op, tuple(args), kwargs, name)
 
 
 def value_of(argument: Any) -> Any:
     return argument.meta["val"] if isinstance(argument, fx.Node) else argument
+
+
+class Request(NamedTuple):
+    """A call of `Builder.add`."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    value: Any
+    result: fx.Node
+    origin: str
 
 
 class Builder:
@@ -38,11 +45,12 @@ class Builder:
         self.constants: dict[str, torch.Tensor] = {}
         self.place = place
         self.asked: list[fx.Node] = []  # the calls, in the order in which they were added or were found again
+        self._requests: list[Request] | None = None
         self._known: dict[tuple[Any, ...], fx.Node] = {}
 
     def placeholder(self, name: str, value: Any, meta: Place | None = None) -> fx.Node:
         node = self.graph.create_node("placeholder", name, name=name)
-        node.meta = {"location": None, "module": "", **(meta or {}), "val": value}
+        node.meta.update({"location": None, "module": "", **(meta or {}), "val": value})
         return node
 
     def constant(self, tensor: torch.Tensor) -> fx.Node:
@@ -59,24 +67,44 @@ class Builder:
     def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self.metadata.infer(op, map_leaves(value_of, args), map_leaves(value_of, kwargs))
 
-    def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node:
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[list[Request]]:
+        self._requests = []
+        try:
+            yield self._requests
+        finally:
+            self._requests = None
+
+    def add(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any, place: Place | None = None
+    ) -> fx.Node:
         """The node for a call whose result is already described: an earlier node, if one has the same value."""
+        node = self._found_or_added(op, args, kwargs, value, place)
+        if self._requests is not None:
+            self._requests.append(Request(op, args, kwargs, value, node, self.place()["origin"]))
+        return node
+
+    def _found_or_added(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any, place: Place | None
+    ) -> fx.Node:
         if (simpler := simplified(op, args, kwargs, value)) is not None:
             return simpler
         if value is None or draws_random(op, args, kwargs):
-            return self.add_distinct(op, args, kwargs, value)
-        key = (op, argument_key(args), argument_key(kwargs), argument_key(value))
+            return self.add_distinct(op, args, kwargs, value, place)
+        key = (op, argument_key(args), argument_key(kwargs) if kwargs else (), argument_key(value))
         node = self._known.get(key)
         if node is None or node.meta.get("discarded"):
-            node = self._known[key] = self.add_distinct(op, args, kwargs, value)
+            node = self._known[key] = self.add_distinct(op, args, kwargs, value, place)
         else:
             self.asked.append(node)
         return node
 
-    def add_distinct(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node:
+    def add_distinct(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any, place: Place | None = None
+    ) -> fx.Node:
         name = name_of(op) if hasattr(op, "overloadpacket") else op.__name__
         node = append(self.graph, op, args, kwargs, name.strip("_"))
-        node.meta = {**self.place(), "val": value}
+        node.meta.update(place or self.place(), val=value)
         self.asked.append(node)
         return node
 

@@ -48,7 +48,8 @@ def extract(
     for node in inputs:
         copies[node] = graph.create_node("placeholder", "input", name=node.meta.get("late", node).name)
         copies[node].target = copies[node].name
-        copies[node].meta = {key: value for key, value in node.meta.items() if key != "late"}
+        copies[node].meta.update(node.meta)
+        copies[node].meta.pop("late", None)
     roots = [*(node for node in outputs if isinstance(node, fx.Node)), *kept, *(source for _, source in writes)]
     needed = ancestors(roots, copies)
     nodes = builder.graph.nodes if backward is None else (node for node in backward if "backward" in node.meta)
@@ -89,5 +90,5 @@ def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> fx.
     else:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         copy = append(graph, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
-    copy.meta = dict(node.meta)
+    copy.meta.update(node.meta)
     return copy

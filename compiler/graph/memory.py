@@ -22,10 +22,14 @@ from compiler.graph.unsupported import Unsupported
 class Memory:
     contents: fx.Node
     external: bool = False  # whether it existed before the graph ran
-    written: bool = False
+    writes: int = 0
     versioned: bool = False  # whether eager counts some write in the version counter; batch norm's it does not
     viewed: bool = False  # whether autograd knows of a view of it
     placed: bool = False  # whether an op has relied on the root's offset in its storage
+
+    @property
+    def written(self) -> bool:
+        return self.writes > 0
 
 
 @dataclass(eq=False)
@@ -109,7 +113,7 @@ class Memories:
         for step in reversed(lineage[1:]):
             node = _INVERSES[step.op](self, step, node)
         view.memory.contents = self.builder.conform(node, lineage[0].description)
-        view.memory.written = True
+        view.memory.writes += 1
 
     def reshape(self, node: fx.Node, shape: Any) -> fx.Node:
         """A view where the strides allow one, and else a view of a contiguous copy."""

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from compiler.bridge.dispatcher import FakeTensor, FakeTensorMode, OpOverload
 from compiler.bridge.fakes.geometry import Geometry, fake_of, geometry_key, meta_tensor
 from compiler.bridge.symbolic import SYMBOLIC, expression_key, is_unknown, note_sizes
-from compiler.graph.operators import map_leaves
+from compiler.graph.operators import SEQUENCES, map_leaves
 from compiler.graph.unsupported import Unsupported
 
 
@@ -58,9 +59,11 @@ class Metadata:
 def argument_key(value: Any) -> Any:
     """Tensors count by identity and numbers by type and bits: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     kind = type(value)
-    if kind is int or value is None:
+    if kind is int or kind is Node or value is None:
         return value
-    if isinstance(value, list | tuple):
+    if kind is FakeTensor:
+        return ("tensor", id(value))
+    if isinstance(value, SEQUENCES):
         return tuple([argument_key(item) for item in value])
     if isinstance(value, torch.Tensor):
         return ("tensor", id(value))

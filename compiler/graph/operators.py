@@ -15,6 +15,9 @@ from compiler.flow.constructs import Construct
 
 HasLowering = Callable[[Any], bool]
 
+SEQUENCES = (list, tuple)  # as a union, it would be made anew at each test
+_CONTAINERS = (list, tuple, dict)
+
 # Their schemas promise a fresh tensor, to spare autograd the bookkeeping, but they return aliases.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _CHECK_AN_INDEX = {
@@ -107,17 +110,16 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, SEQUENCES):
         for item in value:
             yield from tensors_in(item)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` throughout an op's arguments or results."""
-    if isinstance(value, tuple):
-        return tuple([map_leaves(function, item) for item in value])
-    if isinstance(value, list):
-        return [map_leaves(function, item) for item in value]
+    if isinstance(value, SEQUENCES):
+        items = [map_leaves(function, item) if isinstance(item, _CONTAINERS) else function(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, dict):
         return {name: map_leaves(function, item) for name, item in value.items()}
     return function(value)

@@ -75,6 +75,7 @@ class Recorder(DispatchMode):
         self.reshaped: list[tuple[torch.Tensor, OpOverload, Args]] = []  # in-place view ops on external tensors
         self.on_read: Callable[[torch.Tensor], None] = lambda tensor: None
         self.on_write: Callable[[Memory], None] = lambda memory: None
+        self.surprises = 0  # the ops whose nodes depend on more than the geometry of their arguments
         self._views: dict[int, tuple[torch.Tensor, View]] = {}  # holds each tensor, so that its id stays its own
         self._reshaped_among_views: set[Memory] = set()
         self._decomposing: set[OpOverload] = set()
@@ -225,6 +226,7 @@ class Recorder(DispatchMode):
     def _query(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """An op that returns no tensor: a size, say."""
         if torch.Tag.data_dependent_output in op.tags or (is_foreign(op) and op.namespace != "prim"):
+            self.surprises += 1
             nodes = map_leaves(self.read, args)
             with dispatcher.without_modes():
                 real = map_leaves(lambda node: constant_value(node, self.builder.constants), nodes)
@@ -242,10 +244,10 @@ class Recorder(DispatchMode):
         data = args[0]
         if isinstance(data, FakeTensor):
             return data
-        if data.numel() != 1 or data.is_complex() or data.dtype == torch.uint64:
+        if data.numel() > 1 or data.is_complex() or data.dtype == torch.uint64:
             return self.fresh(self.read(data))
         with dispatcher.without_modes():
-            number = data.item()
+            number = data.item() if data.numel() else 0
         return self.fresh(
             self.builder.call(aten.full.default, list(data.shape), number, dtype=data.dtype, device=data.device)
         )
@@ -293,6 +295,7 @@ class Recorder(DispatchMode):
         if op in _RESHAPES:
             return derive(parent, aten.view.default, args[1])
         if op is aten.as_strided.default:
+            self.surprises += 1
             named = named_arguments(op, args, kwargs)
             return self.memories.as_strided(parent, named["size"], named["stride"], named["storage_offset"])
         if name_of(op) not in _CUTS:

@@ -16,9 +16,11 @@ from torch import fx
 
 from compiler.bridge import engine
 from compiler.bridge.dispatcher import assumptions_of, fake_execution, fake_mode_of
+from compiler.bridge.tracing_modes import switch_modes
 from compiler.graph.bodies import FlowRecorder
 from compiler.graph.builder import Builder, Place
 from compiler.graph.geometry import span
+from compiler.graph.layers import Layer, LikeLayers, layers_of
 from compiler.graph.memory import Memory, View
 from compiler.graph.metadata import Metadata
 from compiler.graph.operators import HasLowering, map_leaves
@@ -142,25 +144,39 @@ class Trace:
     def _run(self, captured: fx.GraphModule, inputs: list[Any]) -> list[Any]:
         values: dict[fx.Node, Any] = dict(zip(captured.graph.find_nodes(op="placeholder"), inputs))
         attention = AttentionFinder(captured.graph, lambda tensor: self.recorder.view_of(tensor).memory.contents)
-        for node in captured.graph.nodes:
-            if node.op == "placeholder":
-                continue
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs)) if _has_containers(node) else (args, kwargs)
-            self._sequence_numbers.append(engine.next_sequence_number())
-            if node.op == "output":
-                return list(args[0])
-            self._here = _place_of(node)
-            self._places.append(self._here)
-            if self._reshapes_among_views(node, args):
-                values[node] = self._reshaped(node, args, kwargs, values)
-                continue
-            assumed = len(assumptions_of(self.fake_mode))
-            values[node] = self._evaluate(captured, node, args, kwargs)
-            if new := assumptions_of(self.fake_mode)[assumed:]:  # a substitute may fix a size that the op left free
-                node.meta["assumes"] = [guard.expr for guard in new]
-            values[node] = attention.result_of(node, values)
-        raise Unsupported("the captured graph has no output")
+
+        def run_nodes(nodes: list[fx.Node]) -> None:
+            for node in nodes:
+                self._run_node(captured, node, values, attention)
+
+        *nodes, output = (node for node in captured.graph.nodes if node.op != "placeholder")
+        if output.op != "output":
+            raise Unsupported("the captured graph has no output")
+        like_layers = LikeLayers(self.recorder, _place_of)
+        for layer in [Layer(nodes)] if self._may_differentiate(nodes) else layers_of(nodes, attention.is_separable):
+            like_layers.run(layer, values, run_nodes)
+        self._sequence_numbers.append(engine.next_sequence_number())
+        return list(_arguments(output, values)[0][0])
+
+    def _may_differentiate(self, nodes: list[fx.Node]) -> bool:
+        switches_on = any(node.target is switch_modes and node.args[0] for node in nodes)
+        return (switches_on or torch.is_grad_enabled()) and any(given.requires_grad for given in self.inputs)
+
+    def _run_node(
+        self, captured: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any], attention: AttentionFinder
+    ) -> None:
+        args, kwargs = _arguments(node, values)
+        self._sequence_numbers.append(engine.next_sequence_number())
+        self._here = _place_of(node)
+        self._places.append(self._here)
+        if self._reshapes_among_views(node, args):
+            values[node] = self._reshaped(node, args, kwargs, values)
+            return
+        assumed = len(assumptions_of(self.fake_mode))
+        values[node] = self._evaluate(captured, node, args, kwargs)
+        if new := assumptions_of(self.fake_mode)[assumed:]:  # a substitute may fix a size that the op left free
+            node.meta["assumes"] = [guard.expr for guard in new]
+        values[node] = attention.result_of(node, values)
 
     def _reshapes_among_views(self, node: fx.Node, args: Any) -> bool:
         if node.op != "call_method" or node.target not in _RESHAPES_IN_PLACE or not torch.is_grad_enabled():
@@ -189,9 +205,11 @@ class Trace:
         )
 
 
-def _has_containers(node: fx.Node) -> bool:
+def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> tuple[Any, Any]:
     """FX freezes lists and dicts, and some functions change the ones that they are given."""
-    return any(isinstance(value, list | dict) for value in (*node.args, *node.kwargs.values()))
+    arguments = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    has_containers = any(isinstance(value, (list, dict)) for value in (*node.args, *node.kwargs.values()))
+    return map_leaves(lambda leaf: leaf, arguments) if has_containers else arguments
 
 
 def _place_of(node: fx.Node) -> Place:

@@ -19,6 +19,7 @@ from compiler.bridge.dispatcher import autocast_is_on
 from compiler.graph.attention import attention_on_four_dimensions, may_be_fused
 
 _MATMULS = {"matmul", "bmm", "__matmul__"}
+_MATMUL_NAMES = tuple(_MATMULS)  # a target need not be hashable
 _TIMES = {"mul", "mul_", "imul", "__mul__"}
 _OVER = {"div", "div_", "truediv", "itruediv", "__truediv__"}
 _PLUS = {"add", "add_", "iadd", "__add__"}
@@ -45,6 +46,12 @@ class AttentionFinder:
         self._contents = contents
         self._by_end = {node: found for node in graph.nodes if (found := _match(node))}
         self._by_link = {link: found for found in self._by_end.values() for link in found.chain}
+
+    def is_separable(self, nodes: set[fx.Node]) -> bool:
+        """Whether each attention lies wholly among these nodes, or wholly outside them."""
+        met = [*filter(None, map(self._by_link.get, nodes))], [*filter(None, map(self._by_end.get, nodes))]
+        ended = set(map(id, met[1]))
+        return all(id(found) in ended for found in met[0]) and all(nodes.issuperset(found.chain) for found in met[1])
 
     def result_of(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         """Call it after each node has run. It gives the value that the node should have."""
@@ -74,7 +81,7 @@ def _is_binary(node: Any, names: set[str]) -> bool:
 
 
 def _match(end: fx.Node) -> WrittenOut | None:
-    if not _is_binary(end, _MATMULS):
+    if getattr(end.target, "__name__", end.target) not in _MATMUL_NAMES or not _is_binary(end, _MATMULS):
         return None
     chain: list[Any] = [end.args[0]]
 

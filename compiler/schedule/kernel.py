@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -298,7 +298,7 @@ class Schedule:
     inputs: list[Buffer | None]
     steps: list[Step]
     outputs: list[Region | Size | Real | None]
-    decisions: list[Decision]
+    decisions: Collection[Decision]
     bodies: dict[Body, Schedule] = field(default_factory=dict)  # of its branches and loops
 
     @property

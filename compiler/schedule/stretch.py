@@ -9,16 +9,18 @@ If no cut passes, the whole graph is scheduled.
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
 from compiler.graph.repeats import Shortened, shortened
-from compiler.loops.program import Array, Constant, Input, Map, Operand, Origin, Program, Repeat, Result
+from compiler.loops.program import Array, Constant, Input, LibraryCall, Map, Operand, Origin, Program, Repeat, Result
 from compiler.schedule.decisions import Decision
 from compiler.schedule.kernel import Buffer, Call, Kernel, Region, RepeatedKernel, Schedule, Step, Verify
+
+Data = TypeVar("Data", Array, LibraryCall)
 
 CUTS_TRIED = 12
 # What the name of an array may add to that of its node, if it holds one of the node's results.
@@ -28,6 +30,24 @@ _OF_A_RESULT = re.compile(r"(_result\d+)*(_copy)*")
 class _Scheduled(NamedTuple):
     schedule: Schedule
     unseen: set[str]  # the nodes that a step may compute without naming them among its origins, such as views
+
+
+@dataclass
+class _Decisions(Collection[Decision]):
+    """Those of every layer. They are made when a report is read."""
+
+    few: Collection[Decision]
+    parts: list[tuple[set[str], dict[str, fx.Node]]]  # the consumers that a shift accounts for, and that shift
+
+    def __iter__(self) -> Iterator[Decision]:
+        for names, moved in self.parts:
+            yield from (_moved_decision(each, moved) for each in self.few if each.consumer.node in names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, decision: object) -> bool:
+        return any(each == decision for each in self)
 
 
 class _Mismatch(Exception):
@@ -100,12 +120,7 @@ class _Stretch:
 
         spoken_for = self._spoken_for(steps[start:end])
         self._check_effects(spoken_for)
-        decisions = [
-            _moved_decision(each, moved)
-            for names, moved in zip(spoken_for, short.shifts)
-            for each in schedule.decisions
-            if each.consumer.node in names
-        ]
+        decisions = _Decisions(schedule.decisions, list(zip(spoken_for, short.shifts)))
         unseen = {moved[name].name for names, moved in zip(spoken_for, short.shifts) for name in names & self._unseen}
         outputs = list(self._whole_outputs())
         program = replace(schedule.program, outputs=[output for output, _ in outputs])
@@ -196,10 +211,11 @@ class _Stretch:
                     raise _Mismatch
 
     def _whole_outputs(self) -> Iterator[tuple[Any, Any]]:
+        in_run = set(self._short.run)
         for key, output, region in zip(self._returned, self._schedule.program.outputs, self._schedule.outputs):
-            if not isinstance(output, Operand) or isinstance(output.array.definition, Input):
-                if key[0] in self._short.operands and isinstance(output, Operand):
-                    raise _Mismatch
+            is_empty = isinstance(region, Region) and 0 in region.shape and region.buffer not in self._writers
+            is_input = isinstance(output, Operand) and isinstance(output.array.definition, Input)
+            if (is_empty or is_input or not isinstance(output, Operand)) and key[0] not in in_run:
                 self._outputs[key] = output, region
         for key in _numbered(self._short.whole.returned):
             if key not in self._outputs:
@@ -265,10 +281,17 @@ def _moved_decision(decision: Decision, moved: dict[str, fx.Node]) -> Decision:
     )
 
 
+def _changed(original: Data, **changes: Any) -> Data:
+    """As `replace`, in a fifth of the time."""
+    made = object.__new__(type(original))
+    vars(made).update(vars(original), **changes)
+    return made
+
+
 def _moved_array(array: Array, moved: dict[str, fx.Node]) -> Array:
     """Its definition stays that of the layer that was lowered, and serves only to tell who provides its memory."""
     origin = _moved(array.origin, moved)
-    return replace(array, name=origin.node + _suffix(array), origin=origin)
+    return _changed(array, name=origin.node + _suffix(array), origin=origin)
 
 
 def _moved_region(region: Region, buffers: dict[Buffer, Buffer]) -> Region:
@@ -282,7 +305,7 @@ def _moved_step(step: Step, buffers: dict[Buffer, Buffer], moved: dict[str, fx.N
         return replace(step, failed=buffers[step.failed])
     origin, *absorbed = (_moved(each, moved) for each in _origins(step))
     results = [buffers[result] for result in step.results]
-    call = replace(step.call, origin=origin, absorbed=tuple(absorbed), results=[each.array for each in results])
+    call = _changed(step.call, origin=origin, absorbed=tuple(absorbed), results=[each.array for each in results])
     for array in call.results:
         assert isinstance(array.definition, Result)
         array.definition = Result(call, array.definition.path)

@@ -29,13 +29,15 @@ from compiler.tracer.core.markers import are_statements
 from compiler.tracer.core.registry import register_imported
 from compiler.tracer.core.settings import Settings
 from compiler.tracer.core.targets import Call, argument_names, first_use, roots_of
-from compiler.tracer.core.values import TracedGenerator
+from compiler.tracer.core.transcript import transcribed
+from compiler.tracer.core.values import Decline, TracedGenerator
 from compiler.tracer.intrinsics import data_parallel
 from compiler.tracer.ops.tensors import TracedTensors
 from compiler.tracer.python import calls, dicts, iteration, operators, polyfills
 from compiler.tracer.python.classes import Classes
 from compiler.tracer.python.plain import natively
 from compiler.tracer.record.context import RecordContext
+from compiler.tracer.repeat.like_calls import LikeCalls
 from compiler.tracer.speculate.data_sizes import DataSizes
 from compiler.tracer.speculate.table import SPECULATIONS
 
@@ -67,6 +69,7 @@ class Tracer(RecordContext):
         self.tensors = TracedTensors(self, self.speculations)
         self.adopted: dict[int, tuple[Generator, TracedGenerator]] = {}  # generators from an earlier segment
         self._classes = Classes.of(self)
+        self._like_calls = LikeCalls.of(self)
         self._raised_at: Location | None = None
         self._stop = stop
 
@@ -92,6 +95,8 @@ class Tracer(RecordContext):
             stop = GiveUp("limit", "Python's recursion depth")
         except tracing_fakes.UNDECIDED:
             self.need_values()
+        finally:
+            self.transcript.close()
         self.locate(stop)
         return None, stop
 
@@ -160,7 +165,7 @@ class Tracer(RecordContext):
 
     def release(self) -> None:
         """Let go of the program's objects now: a tracer's parts form cycles, which only the collector would free."""
-        for part in (self.heap, self.recorder, self.reads, *self.parts.values(), self):
+        for part in (self.heap, self.recorder, self.reads, self.transcript, *self.parts.values(), self):
             vars(part).clear()
 
     @contextlib.contextmanager
@@ -188,8 +193,9 @@ class Tracer(RecordContext):
             raise GiveUp("limit", f"{DEEPEST_STACK} nested calls")
         self._check_steps()
         self.literals.add_code(frame.code.raw)
-        file = frame.code.raw.co_filename
-        if self.floor or (is_library(file) and not file.startswith(_MODEL_CODE)):
+        file, result = frame.code.raw.co_filename, self._like_calls.enter(frame)
+        is_helper = is_library(file) and not file.startswith(_MODEL_CODE)
+        if self.floor or (is_helper and (result is Decline or not self._like_calls.reached_users_code)):
             frame.started_at = self.outer_step
         else:
             # The helpers below have reached the user's code, so from now on a break must stay inside them.
@@ -199,6 +205,14 @@ class Tracer(RecordContext):
                     break
                 below.started_at = None
         self.frames.append(frame)
+        if result is not Decline:
+            self.touch()
+            self._leave(result)
+
+    def _return(self, frame: Frame, _: None) -> None:
+        if self._like_calls.running:
+            self._like_calls.leave(frame, frame.stack[-1])
+        super()._return(frame, _)
 
     def _jump(self, frame: Frame, target: int) -> None:
         super()._jump(frame, target)
@@ -270,6 +284,7 @@ class Tracer(RecordContext):
             raise Raised(NameError(f"name '{name}' is not defined", name=name))
         dicts.put(self, frame.globals, name, value)
 
+    @transcribed
     def read_cell(self, cell: types.CellType) -> Any:
         value = self._read_cell(cell)
         if self.reads.is_listening:

@@ -81,8 +81,18 @@ def meta_tensor(geometry: Geometry, storage: torch.UntypedStorage | None = None)
 
 def fake_of(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> FakeTensor:
     """A fake with the geometry and the storage of a meta tensor, and a version counter of its own."""
+    blanks = vars(mode).setdefault("blank_attributes", {})
     with torch._C._DisableTorchDispatch():
-        return FakeTensor(mode, meta.data, device)
+        if (blank := blanks.get(device)) is None:
+            fake = FakeTensor(mode, meta.data, device)
+            if fake.fake_device == device:
+                blanks[device] = dict(vars(fake))
+            return fake
+        # The constructor spends four fifths of its time on checking and setting attributes that are always the same.
+        fake = torch.Tensor._make_subclass(FakeTensor, meta.data, dispatch_device=True, device_for_backend_keys=device)
+    torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+    vars(fake).update(blank)
+    return fake
 
 
 def new_fake(mode: FakeTensorMode, geometry: Geometry, storage: torch.UntypedStorage | None = None) -> FakeTensor:

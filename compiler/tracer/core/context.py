@@ -2,7 +2,7 @@
 
 import types
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol, Self
 
 import torch
@@ -13,6 +13,7 @@ from compiler.guards.sources import Source
 from compiler.records.location import Location, Site
 from compiler.records.privacy import Everything
 from compiler.tracer.core.breaks import Stop
+from compiler.tracer.core.families import Families
 from compiler.tracer.core.files import is_internal, is_library, place_of
 from compiler.tracer.core.heap import Heap
 from compiler.tracer.core.inputs import Inputs, TensorInput
@@ -20,6 +21,7 @@ from compiler.tracer.core.list_data import ListData
 from compiler.tracer.core.numbers import Numbers
 from compiler.tracer.core.reads import Reads
 from compiler.tracer.core.settings import Settings
+from compiler.tracer.core.transcript import Transcript
 from compiler.tracer.core.values import Identity, Opaque, TracedGenerator, UnreadText, Variable
 
 
@@ -37,13 +39,18 @@ class Context(Machine):
         self.settings = settings
         self.literals = settings.literals if settings.guards_values else Everything()
         self.fakes = Fakes()
+        self.transcript = Transcript(self)
         self.heap = Heap(self)
         self.numbers = Numbers(self)
         self.inputs = Inputs(self)
+        self.families = Families(self)
         self.list_data = ListData(self)
         self.reads = Reads(self)
         self.parts: dict[type, Any] = {}
         self.roots: Mapping[str, Any] = {}  # what the guards' sources start from
+        # In a replay, which has no frames: the user's lines inside the call, and the path of the module.
+        self.replayed: tuple[tuple[Location, ...], str] | None = None
+        self.is_stale = False  # what it read earlier does not show what it has since learnt or initialised
         self.steps = 0
         self.outer_step = 0  # the step of the instruction that a break would be at
 
@@ -82,7 +89,7 @@ class Context(Machine):
         if kind not in _DISGUISED:
             return kind
         if kind is FakeTensor:
-            return type(known.real) if (known := self.heap.known.get(id(value))) else torch.Tensor
+            return type(self.heap.known[id(value)].real) if id(value) in self.heap.known else torch.Tensor
         if kind is Variable:
             return type(value.value)
         if kind is Opaque:
@@ -98,10 +105,14 @@ class Context(Machine):
         return bool(self.frames) and is_library(self.frames[-1].code.raw.co_filename)
 
     def scope(self) -> str:
+        if self.replayed is not None:
+            return self.replayed[1]
         return self.frames[-1].scope if self.frames else ""
 
     def location(self) -> Location | None:
         """The innermost frame of the user's, or failing that the caller's line."""
+        if self.replayed is not None and self.replayed[0]:
+            return self.replayed[0][-1]
         for frame in reversed(self.frames):
             if not is_library(frame.code.raw.co_filename):
                 return place_of(frame)
@@ -109,15 +120,22 @@ class Context(Machine):
 
     def site(self) -> Location | None:
         """As `location`, with the user's lines that led there."""
-        stack = [place_of(frame) for frame in self.frames if not is_library(frame.code.raw.co_filename)]
-        return Site.of(stack) if stack else self.settings.call_site
+        return self.site_of(self.user_lines())
+
+    def site_of(self, lines: Sequence[Location]) -> Location | None:
+        return Site.of(lines) if lines else self.settings.call_site
+
+    def user_lines(self) -> tuple[Location, ...]:
+        """Those that are running, outermost first."""
+        lines = [place_of(frame) for frame in self.frames if not is_library(frame.code.raw.co_filename)]
+        return tuple(lines) if self.replayed is None else (*lines, *self.replayed[0])
 
 
 class Part:
     """State that one file keeps for the length of a trace. The contexts need not know of it."""
 
     def __init__(self, trace: Context) -> None:
-        self._trace = trace
+        self._trace, self.transcript = trace, trace.transcript
 
     @classmethod
     def of(cls, trace: Context) -> Self:

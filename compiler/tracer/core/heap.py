@@ -23,6 +23,7 @@ from compiler.guards.sources import TEXTS, Source, Sources
 from compiler.records.location import Location
 from compiler.records.privacy import first_line, shown_message
 from compiler.tracer.core.list_data import are_plain
+from compiler.tracer.core.transcript import Notes, transcribed
 from compiler.tracer.core.values import DICT_VIEWS, NUMPY_SCALARS, Variable, is_constant, is_singleton, is_value
 
 if TYPE_CHECKING:
@@ -49,12 +50,12 @@ class Known:
 
 class Heap:
     def __init__(self, trace: Context) -> None:
-        self._trace = trace
+        self._trace, self.transcript = trace, trace.transcript
         self.sources = Sources(trace.literals)
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple, dict[str, Any]]] = []
         self.effect_places: list[Location | None] = []  # the line of each
-        self.known: dict[int, Known] = {}  # by the id of the traced value
+        self.known = Notes()  # by the id of the traced value
         self._by_real: dict[int, Known] = {}
         self._loaded: dict[Source, Any] = {}
         self._guarded: set[tuple] = set()
@@ -86,6 +87,9 @@ class Heap:
         for position in self._unused.pop(source, ()):
             self.guards[position] = self.guards[position]._replace(location=self._trace.location())
 
+    def awaits_first_use(self, argument: Any) -> bool:
+        return self.known[id(argument)].source in self._unused
+
     def shown_message(self, message: str) -> str:
         """The message of an error that the traced code raised. It can hold only such strings as the guards fix."""
         literals = self.sources.literals
@@ -106,6 +110,9 @@ class Heap:
         known = self.known[id(value)] = self._by_real[id(real)] = Known(value, source, real)
         return known
 
+    def loaded_as(self, real: Any) -> Known | None:
+        return self._by_real.get(id(real))
+
     def about(self, value: Any) -> Known | None:
         """The note on an object from outside. Classes, modules and their like are from outside however they came."""
         known = self.known.get(id(value))
@@ -121,6 +128,7 @@ class Heap:
 
     def load(self, source: Source, real: Any) -> Any:
         """The traced value for `real`, guarded so that `source` gives one like it at every later hit."""
+        self.transcript.note_load()
         if source not in self._loaded:
             self._loaded[source] = self._load(source, real)
         return self._loaded[source]
@@ -217,14 +225,13 @@ class Heap:
         self.known[id(twin)] = Known(twin, source, real)
         return twin
 
+    @transcribed
     def read_again(self, function: Callable[..., Any], *args: Any, label: str | None = None) -> Any:
         """Call a function that only reads the outside world. The guards will call it too."""
         source = self.sources.apply(function, *map(self.source_of, args), label=label)
         if self._trace.reads.is_listening:
             self._trace.reads.note_call(source.label, function, *args)
-        if source in self._loaded:
-            return self._loaded[source]
-        return self.load(source, function(*map(self.real_of, args)))
+        return self.load(source, NULL if source in self._loaded else function(*map(self.real_of, args)))
 
     def has_source(self, value: Any) -> bool:
         if type(value) is tuple and id(value) not in self.known:
@@ -254,6 +261,7 @@ class Heap:
             return tuple(map(self.traced, real))
         return self._by_real[id(real)].value if id(real) in self._by_real else real
 
+    @transcribed
     def same(self, left: Any, right: Any) -> bool:
         """`left is right`. Two objects from outside are guarded to stay two."""
         if left is right:

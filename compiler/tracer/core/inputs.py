@@ -50,7 +50,7 @@ class Inputs:
             heap.guard(Check.FALSE, ordinary, topic="layout")
             return Opaque(type(real), source)
         shape, strides = tuple(real.shape), real.stride()
-        dynamic = self._dynamic_dimensions(source, real)
+        dynamic, seen_to_change = self._dynamic_dimensions(source, real, shape)
         loose = trace.settings.profile.changed_dimensions(source, strides, "stride")
         geometry = (None, None) if dynamic else (shape, strides)
         heap.guard(
@@ -58,7 +58,7 @@ class Inputs:
         )
         tensor = TensorInput(source, real, list(shape), list(strides))
         if dynamic:
-            self._make_sizes_symbolic(tensor, dynamic)
+            self._make_sizes_symbolic(tensor, dynamic, seen_to_change)
             self._make_strides_symbolic(tensor, loose)
         fake = self.fake_of(tensor, self._storages)
         trace.recorder.tensor_input(fake, tensor)
@@ -80,21 +80,24 @@ class Inputs:
             fakes.require_grad(fake, real.is_leaf)
         return fake
 
-    def _dynamic_dimensions(self, source: Source, real: torch.Tensor) -> set[int]:
+    def _dynamic_dimensions(self, source: Source, real: torch.Tensor, shape: tuple) -> tuple[set[int], set[int]]:
+        """All of them, and those among them that nobody has asked for."""
         settings = self._trace.settings
-        changed = settings.profile.changed_dimensions(source, real.shape, "size")
-        is_weight = isinstance(real, torch.nn.Parameter)
+        changed = settings.profile.changed_dimensions(source, shape, "size")
+        is_weight = issubclass(type(real), torch.nn.Parameter)
+        if not is_weight:
+            changed |= self._trace.families.growing_dimensions(source)
+        declared = tracing_fakes.marked_dimensions(real).union(settings.marked.get(source.label, ()))
         if settings.dynamic is False or (
             is_weight and settings.profile.compilations < COMPILATIONS_BEFORE_DYNAMIC_WEIGHTS
         ):
             changed = set()
         elif settings.dynamic and source.passed and not is_weight:
-            changed = set(range(real.ndim))
-        changed |= tracing_fakes.marked_dimensions(real) | set(settings.marked.get(source.label, ()))
+            declared = set(range(real.ndim))
         # Broadcasting and contiguity treat sizes 0 and 1 apart, so no symbol stands for them.
-        return {dim for dim in changed if dim < real.ndim and real.shape[dim] >= 2}
+        return {dim for dim in changed | declared if dim < len(shape) and shape[dim] >= 2}, changed - declared
 
-    def _make_sizes_symbolic(self, tensor: TensorInput, dynamic: set[int]) -> None:
+    def _make_sizes_symbolic(self, tensor: TensorInput, dynamic: set[int], seen_to_change: set[int]) -> None:
         heap, sources = self._trace.heap, self._trace.heap.sources
         shape = sources.attribute(tensor.source, "shape")
         heap.guard(
@@ -102,13 +105,20 @@ class Inputs:
         )
         for dim, size in enumerate(tensor.shape):
             source = sources.item(shape, sources.constant(dim))
-            if dim in dynamic:
-                heap.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="size")
-                symbol = tensor.shape[dim] = self._trace.numbers.new_symbol(source, int(size), is_size=True)
-                if size < ORDINARY_SIZES and self._trace.settings.bounds_sizes and tensor.real.is_cpu:
-                    self._trace.numbers.simplify(symbol < ORDINARY_SIZES)
-            else:
+            if dim not in dynamic:
                 heap.guard(Check.EQUAL, source, size, "shape")
+                continue
+            if dim in seen_to_change:
+                first, symbol = self._trace.families.symbol(tensor.source, dim, source, int(size))
+            else:
+                first, symbol = source, self._trace.numbers.new_symbol(source, int(size), is_size=True)
+            tensor.shape[dim] = symbol
+            if first is not source:
+                heap.guard(Check.EQUAL, source, first, "size")
+                continue
+            heap.guard(Check.TRUE, sources.derive("{0} >= 2", (source,), f"{source.label} >= 2"), topic="size")
+            if size < ORDINARY_SIZES and self._trace.settings.bounds_sizes and tensor.real.is_cpu:
+                self._trace.numbers.simplify(symbol < ORDINARY_SIZES)
 
     def _make_strides_symbolic(self, tensor: TensorInput, changed: set[int]) -> None:
         """A stride that is the extent of a denser dimension follows that dimension's size."""

@@ -50,6 +50,7 @@ class Numbers:
         self._trace = trace
         self._heap = trace.heap
         self._sources: dict[sympy.Basic, Source] = {}
+        self._formulas: dict[sympy.Basic, Source] = {}
         self._floats: dict[sympy.Basic, Variable] = {}
         self._unboxed: dict[Source, Variable] = {}
         self._conditions_guarded = 0
@@ -187,10 +188,13 @@ class Numbers:
             return self._sources[expression]
         if expression.is_Integer:
             return self._heap.sources.constant(int(expression))
-        symbols = sorted(expression.free_symbols, key=str)
-        template = as_python(expression, lambda symbol: f"{{{symbols.index(symbol)}}}")
-        operands = tuple(self._sources[symbol] for symbol in symbols)
-        return self._heap.sources.derive(template, operands, template.format(*[item.label for item in operands]))
+        if expression not in self._formulas:
+            symbols = sorted(expression.free_symbols, key=str)
+            template = as_python(expression, lambda symbol: f"{{{symbols.index(symbol)}}}")
+            operands = tuple(self._sources[symbol] for symbol in symbols)
+            label = template.format(*[item.label for item in operands])
+            self._formulas[expression] = self._heap.sources.derive(template, operands, label)
+        return self._formulas[expression]
 
     def guard_conditions(self) -> None:
         """Guard all that the ShapeEnv has assumed since the last time."""

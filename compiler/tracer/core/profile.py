@@ -23,6 +23,9 @@ class Profile:
         self.compilations = 0
         self._seen: dict[object, Any] = {}
         self._pending: dict[object, Any] = {}
+        self.growing: dict[int, set[int]] = {}  # by family: the dimensions that each call makes longer
+        self._histories: dict[int, int] = {}  # by source: a hash of the shapes that it has had
+        self._pending_shapes: dict[int, tuple] = {}
         self._fixed: dict[OpSite, set[frozenset]] = {}  # by op: the values that it insisted on in each compilation
         self._pending_fixed: dict[OpSite, set] = {}
 
@@ -33,9 +36,20 @@ class Profile:
         self._pending[key] = _Changing if changed else value
         return changed
 
-    def changed_dimensions(self, source: Source, numbers: Sequence[int], what: str) -> set[int]:
-        rank = len(numbers)
-        return {dim for dim, number in enumerate(numbers) if self.changed(source, number, (what, rank, dim))}
+    def changed_dimensions(self, source: Source, numbers: tuple[int, ...], what: str) -> set[int]:
+        key = (source.key, what, len(numbers))
+        before = self._seen.get(key, numbers)
+        changed = set() if before == numbers else {dim for dim, old in enumerate(before) if old != numbers[dim]}
+        self._pending[key] = (
+            tuple([_Changing if dim in changed else old for dim, old in enumerate(numbers)]) if changed else numbers
+        )
+        if what == "size":
+            self._pending_shapes[source.key] = numbers
+        return changed
+
+    def history(self, source: Source) -> int | None:
+        """Equal for tensors that had equal shapes in every earlier compilation."""
+        return self._histories.get(source.key)
 
     def note_fixed(self, op: OpSite, values: Sequence[Any]) -> None:
         """An op at one line took these changing numbers as constants."""
@@ -51,6 +65,8 @@ class Profile:
         """End a compilation. Until now the answers have not varied, so a trace can be repeated step for step."""
         self._seen.update(self._pending)
         self._pending.clear()
+        self._histories |= {key: hash((self._histories.get(key), shape)) for key, shape in self._pending_shapes.items()}
+        self._pending_shapes.clear()
         for op, values in self._pending_fixed.items():
             self._fixed[op] = self._fixed.get(op, set()) | {frozenset(values)} if values else set()
         self._pending_fixed.clear()

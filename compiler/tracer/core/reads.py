@@ -64,6 +64,7 @@ class Reads:
 
     def refuse(self, what: str) -> None:
         """For a read that cannot be made again."""
+        self._trace.transcript.spoil()
         if self.is_listening:
             raise Break("autograd", f"a custom backward that reads {what}")
 

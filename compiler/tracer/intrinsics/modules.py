@@ -11,6 +11,7 @@ from compiler.bytecode.frames import Frame
 from compiler.bytecode.instructions import NULL
 from compiler.tracer.core.breaks import Break
 from compiler.tracer.core.registry import intrinsic
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.core.values import Decline
 from compiler.tracer.intrinsics import data_parallel
 from compiler.tracer.python import attributes, dicts
@@ -21,6 +22,7 @@ from compiler.tracer.record.context import RecordContext
 _HOOKS = tracing_names.FORWARD_HOOKS + tracing_names.BACKWARD_HOOKS
 
 
+@transcribed
 def _has_hooks(trace: RecordContext, module: Any) -> bool:
     variables, everywhere = attributes.namespace(trace, module), trace.heap.namespace(tracing_names.MODULE_GLOBALS)
     table = Members.of(trace).table
@@ -38,11 +40,12 @@ def _call_module(trace: RecordContext, module: Any, /, *args: Any, **kwargs: Any
     else:
         result = trace.interpret(tracing_names.call_with_hooks, (module, *args), kwargs)
     if type(result) is Frame:
-        result.scope = _path_of(trace, module)
+        result.scope = path_of(trace, module)
     return result
 
 
-def _path_of(trace: RecordContext, module: Any) -> str:
+@transcribed
+def path_of(trace: RecordContext, module: Any) -> str:
     paths = trace.settings.module_paths
     known = trace.heap.known.get(id(module))
     if known is None:

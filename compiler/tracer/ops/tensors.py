@@ -119,6 +119,7 @@ class TracedTensors:
 
     def assign(self, fake: FakeTensor, name: str, value: Any) -> None:
         trace = self._trace
+        trace.transcript.spoil()
         known = trace.heap.known.get(id(fake))
         if name == "grad" and known is not None and (value is None or leaves.same_geometry(fake, value)):
             known.writes[name], known.written = value, True
@@ -169,6 +170,7 @@ class TracedTensors:
         return apply_op(self._trace, target, args, kwargs, Stage.MASKED)
 
     def read(self, reader: Callable[[Any], Any], fake: FakeTensor) -> Any:
+        self._trace.transcript.spoil()
         refusal = Break("branch") if reader is bool else Break("value", f"{reader.__name__}()")
         for speculation in self._speculations:
             if (found := speculation.read(reader, fake, refusal)) is not Decline:

@@ -20,6 +20,7 @@ from compiler.records.privacy import shown
 from compiler.tracer.core.breaks import Break, GiveUp
 from compiler.tracer.core.files import is_library
 from compiler.tracer.core.registry import intrinsic, methods
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.core.values import (
     C_FIELDS,
     C_METHODS,
@@ -43,6 +44,7 @@ _FIXED_CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__mro__", "__b
 _BINDS_LIKE_A_FUNCTION = (FunctionType, type(functools.cache(len)), *C_METHODS[:2])
 
 
+@transcribed
 def namespace(trace: PythonContext, owner: Any) -> Any:
     """The `__dict__` of an instance, or None if it has none."""
     kind, heap = type(owner), trace.heap
@@ -85,6 +87,7 @@ def _slot_value(owner: Any, descriptor: Any) -> Any:
     return field_value(descriptor, owner)
 
 
+@transcribed
 def read_field(trace: PythonContext, descriptor: Any, owner: Any) -> Any:
     """A slot, or another attribute that C code stores or computes. NULL if it is not set."""
     name, heap = getattr(descriptor, "__name__", None), trace.heap
@@ -399,6 +402,7 @@ def _vars(trace: PythonContext, owner: Any) -> Any:
     return get(trace, owner, "__dict__")
 
 
+@transcribed
 def guard_function(trace: PythonContext, function: FunctionType) -> list:
     """Guard what a call of a Python function depends on, other than defaults, and give its cells."""
     heap = trace.heap

@@ -24,6 +24,7 @@ from compiler.tracer.core.breaks import Break, GiveUp
 from compiler.tracer.core.files import is_installed
 from compiler.tracer.core.heap import make_tuple
 from compiler.tracer.core.registry import CALLS_BY_TYPE, INTRINSICS, calls_of
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.core.values import (
     C_METHODS,
     VALUE_MODULES,
@@ -99,6 +100,7 @@ def _call_scripted(trace: PythonContext, function: Any, args: Sequence[Any], kwa
     return invoke(trace, trace.heap.load(trace.heap.sources.constant(original), original), args, kwargs)
 
 
+@transcribed
 def pin(trace: PythonContext, function: Any) -> None:
     """The call means something special because it is of this very function."""
     if known := trace.heap.known.get(id(function)):

@@ -1,5 +1,6 @@
 """Lookups on classes. A class can be edited like any dict, so each one is guarded."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Classes(Part):
         super().__init__(trace)
         self._namespaces: dict[int, Any] = {}
         self._found: dict[tuple[int, str], Any] = {}
+        self.edits = 0
 
     def namespace(self, kind: type) -> Any:
         if id(kind) not in self._namespaces:
@@ -54,7 +56,12 @@ class Classes(Part):
                 return found
         return NULL
 
+    def found(self) -> Iterable[Any]:
+        """The attributes that a lookup gives without reading a class again."""
+        return self._found.values()
+
     def forget_lookups(self) -> None:
+        self.edits += 1
         self._found.clear()
 
     def write(self, kind: type, name: str, value: Any) -> None:

@@ -16,6 +16,7 @@ from compiler.tracer.core.breaks import Break
 from compiler.tracer.core.heap import EVERYTHING, Known, viewed
 from compiler.tracer.core.reads import entry_of
 from compiler.tracer.core.registry import intrinsic, intrinsic_each, methods
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.core.values import DICT_VIEWS, Function, Identity, Variable, is_constant
 from compiler.tracer.python.context import PythonContext
 from compiler.tracer.python.plain import as_key, key_in, natively
@@ -51,6 +52,7 @@ def raw_keys(mapping: Any) -> list:
     return list(mapping if type(mapping) is MappingProxyType else _base(mapping).__iter__(mapping))
 
 
+@transcribed
 def get(trace: PythonContext, mapping: Any, key: Any) -> Any:
     """The value at `key`, or NULL."""
     value = _value_at(trace, mapping, key)
@@ -105,6 +107,7 @@ def _holds_new_object(trace: PythonContext, key: Any) -> bool:
     return type(key) is not MethodType and not trace.heap.has_source(key) and not _equals_by_value(key)
 
 
+@transcribed
 def has(trace: PythonContext, mapping: Any, key: Any) -> bool:
     """Whether a key is there. Unlike `get`, this does not make the value matter."""
     mapping, known = _unwrap(trace, mapping)
@@ -136,6 +139,8 @@ def put(trace: PythonContext, mapping: Any, key: Any, value: Any, commit: bool =
     if known is None:
         change[0](*change[1:])
         return
+    if type(key) is str:
+        trace.families.note_replaced(known.real.get(key) if type(known.real) in KINDS else None, value)
     known.writes[key] = value
     known.touched.add(key)
     known.written = True
@@ -148,6 +153,7 @@ def put(trace: PythonContext, mapping: Any, key: Any, value: Any, commit: bool =
         trace.heap.effect(*change)
 
 
+@transcribed
 def keys(trace: PythonContext, mapping: Any) -> list:
     mapping, known = _unwrap(trace, mapping)
     if trace.reads.is_listening:
@@ -181,6 +187,7 @@ def pairs(trace: PythonContext, mapping: Any) -> list[tuple[Any, Any]]:
 
 
 @intrinsic(*methods(KINDS, "__len__"))
+@transcribed
 def length(trace: PythonContext, mapping: Any) -> int:
     mapping, known = _unwrap(trace, mapping)
     if trace.reads.is_listening:
@@ -197,6 +204,7 @@ def length(trace: PythonContext, mapping: Any) -> int:
     return len(mapping)
 
 
+@transcribed
 def view_items(trace: PythonContext, view: Any) -> list:
     mapping, kind = viewed(view), DICT_VIEWS[type(view)][1]
     if kind == "keys":
@@ -384,7 +392,8 @@ def _move_to_end(trace: PythonContext, mapping: Any, key: Any, last: bool = True
 @intrinsic_each(*methods(KINDS, "keys", "values", "items"))
 def _view(method: MethodDescriptorType, trace: PythonContext, mapping: Any) -> Any:
     """A real view, of which only the dict and the kind are ever used."""
-    mapping, _ = _unwrap(trace, mapping)
+    if type(mapping) is MappingProxyType:
+        mapping, _ = _unwrap(trace, mapping)
     if type(mapping) is MappingProxyType:
         mapping = dict(pairs(trace, mapping))
     return getattr(_base(mapping), method.__name__)(mapping)

@@ -6,6 +6,7 @@ from compiler.bridge import tracing_names
 from compiler.bytecode.instructions import NULL
 from compiler.guards.sources import Source
 from compiler.tracer.core.context import Part
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.python import dicts
 from compiler.tracer.python.context import PythonContext
 
@@ -47,6 +48,7 @@ class Members(Part):
     def is_buffer(self, source: Source) -> bool:
         return bool(source.operands) and source.operands[0] in self._buffer_tables
 
+    @transcribed
     def find(self, variables: dict[str, Any], name: str) -> Any:
         """`Module.__getattr__`, given the module's `__dict__`."""
         for table_name in tracing_names.MODULE_TABLES:

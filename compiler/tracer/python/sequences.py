@@ -14,6 +14,7 @@ from compiler.bytecode.instructions import NULL
 from compiler.guards.checks import Check
 from compiler.tracer.core.heap import EVERYTHING, Known
 from compiler.tracer.core.registry import intrinsic, intrinsic_each, methods
+from compiler.tracer.core.transcript import transcribed
 from compiler.tracer.core.values import SEQUENCES, Function, Variable, base_of, is_constant
 from compiler.tracer.python import polyfills
 from compiler.tracer.python.context import PythonContext
@@ -58,6 +59,7 @@ def storage(trace: PythonContext, sequence: Any) -> Any:
     return known.contents
 
 
+@transcribed
 def contents(trace: PythonContext, sequence: Any) -> Any:
     """The items, in a builtin container that must not be written to."""
     held = storage(trace, sequence)
@@ -109,6 +111,7 @@ def _last_items(trace: PythonContext, known: Known, appended: list, count: int) 
 
 
 @intrinsic(*methods(SEQUENCES, "__len__"))
+@transcribed
 def length(trace: PythonContext, sequence: Any) -> Any:
     known = _from_outside(trace, sequence)
     if known and (appended := _appended(known)) is not None:
@@ -119,6 +122,7 @@ def length(trace: PythonContext, sequence: Any) -> Any:
 
 
 @intrinsic(*methods(ORDERED, "__getitem__"))
+@transcribed
 def getitem(trace: PythonContext, sequence: Any, index: Any) -> Any:
     heap = trace.heap
     known = _from_outside(trace, sequence) or heap.known.get(id(sequence))
@@ -319,6 +323,7 @@ def _make_set(kind: type, trace: PythonContext, iterable: Any = ()) -> Any:
 
 
 @intrinsic(*methods(SETS, "__contains__"))
+@transcribed
 def _has_member(trace: PythonContext, members: Any, value: Any) -> bool:
     known, value = _from_outside(trace, members), key_in(trace, members, value)
     if known and type(members) is set and not known.written and (is_constant(value) or type(value) is Variable):

@@ -21,7 +21,6 @@ class RecordContext(PythonContext):
         self.recorder = Recorder(self)
         self.modes = ModeState(self)
         self.forward_mode_depth = 0  # the calls of `torch.func.jvp` that are being traced
-        self.is_stale = False  # it has initialised a lazy module, which what it read before does not show
 
     @abstractmethod
     def trial(self, call: Call) -> AbstractContextManager[tuple[RecordContext, Stop | None]]:

@@ -43,6 +43,7 @@ class Metadata:
     def __init__(self, fakes: Fakes) -> None:
         self._fakes = fakes
         self._answers: dict[Hashable, _Answer | None] = {}
+        self._drawing: set[Hashable] = set()
 
     def run(
         self,
@@ -52,21 +53,35 @@ class Metadata:
         tensors: Sequence[FakeTensor],
         modes: Modes,
     ) -> Any:
-        if not tensors or "out" in kwargs or any(tracing_fakes.known_value(tensor) is not None for tensor in tensors):
+        if "out" in kwargs or any(tracing_fakes.known_value(tensor) is not None for tensor in tensors):
             return self._fakes.run(function, args, kwargs)
+        if not tensors:
+            return self._from_nothing(function, args, kwargs, modes)
         key = (function, modes, arguments_key((args, *kwargs.items()), _key))
         answer = self._answers.get(key)
         if answer is not None and not (type(answer) is _View and self._fakes.shape_env is not None):
+            self._fakes.mode.draws += key in self._drawing
             return self._repeat(answer, tensors[0])
         versions = [tracing_fakes.version_of(tensor) for tensor in tensors]
-        before = _key(tensors[0])
+        before, draws = _key(tensors[0]), self._fakes.mode.draws
         result = self._fakes.run(function, args, kwargs)
+        if self._fakes.mode.draws > draws:
+            self._drawing.add(key)
         written = [tracing_fakes.version_of(tensor) != old for tensor, old in zip(tensors, versions)]
         is_dense = type(result) is FakeTensor and result.layout is torch.strided
         addresses_storage = facts_of(getattr(function, "__name__", "")).uses_offsets
         if is_dense and not (result.is_conj() or result.is_neg() or addresses_storage) and _key(tensors[0]) == before:
             self._answers[key] = _describe(result, tensors, written)
         return result
+
+    def _from_nothing(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], modes: Modes) -> Any:
+        """torch knows the values of what is made from small data. An empty tensor, as a cache starts with, has none."""
+        if function is not torch.tensor or not args or args[0] not in ([], ()):
+            return self._fakes.run(function, args, kwargs)
+        key = (function, modes, arguments_key((args, *kwargs.items()), _key))
+        if not isinstance(answer := self._answers.get(key), _Fresh):
+            answer = self._answers[key] = _Fresh(Geometry.of(self._fakes.run(function, args, kwargs)), False)
+        return new_fake(self._fakes.mode, answer.geometry)
 
     def _repeat(self, answer: _Answer, first: FakeTensor) -> FakeTensor:
         if answer is _InPlace:
@@ -103,4 +118,5 @@ def _describe(result: FakeTensor, tensors: Sequence[FakeTensor], written: list[b
 
 def _key(tensor: torch.Tensor) -> Hashable:
     """The offset is left out, so that one answer serves every row of a tensor."""
-    return geometry_key(tensor)._replace(offset=0), tensor.requires_grad
+    shape, strides, dtype, device, _, is_conj, is_neg = geometry_key(tensor)
+    return shape, strides, dtype, device, is_conj, is_neg, tensor.requires_grad

@@ -16,10 +16,11 @@ import torch
 from torch import fx
 
 from compiler.bridge import data_ops, tracing_fakes, tracing_modes
-from compiler.bridge.dispatcher import storage_id
+from compiler.bridge.dispatcher import add_node, storage_id
 from compiler.bridge.symbolic import expression_of, is_from_data, symbol_of
 from compiler.bridge.tracing_fakes import FakeTensor
 from compiler.guards.sources import Source, name_of
+from compiler.records.location import Location
 from compiler.records.privacy import first_line, is_private, shown_error
 from compiler.tracer.core.breaks import Break, GiveUp
 from compiler.tracer.core.heap import make_tuple
@@ -103,7 +104,7 @@ class Recorder:
         self.random_ops: list[fx.Node] = []  # they draw from torch's generator as the graph runs
         self.previewed = 0  # the draws that are made before the graph
         self.checkpoint: int | None = None  # the call of `checkpoint` that is being traced
-        self.entry_modes = self.modes = self._graph_modes = tracing_modes.current_modes()
+        self.entry_modes = self.modes = self.graph_modes = tracing_modes.current_modes()
         self._nodes: dict[int, tuple[FakeTensor, fx.Node]] = {}
         self._lost: dict[int, FakeTensor] = {}  # made inside a region, and not among its results
         self._input_of: dict[int, GraphInput] = {}
@@ -144,6 +145,11 @@ class Recorder:
         return id(fake) in self._lost
 
     def node_of(self, fake: FakeTensor) -> fx.Node:
+        """For a caller that may look at how the tensor was computed, which differs between like calls."""
+        self._trace.transcript.spoil()
+        return self.present_node(fake)
+
+    def present_node(self, fake: FakeTensor) -> fx.Node:
         if self.is_lost(fake):
             raise GiveUp("effects", "a custom Function or a transformed function")
         return self._nodes[id(fake)][1]
@@ -205,10 +211,13 @@ class Recorder:
             self.random_ops.append(node)
         if type(result) is FakeTensor and settings.observe_op:
             settings.observe_op(name, call.args, result)
-        self.operations += 1
+        self.count(1)
+        return self._bind_results(result, node)
+
+    def count(self, operations: int) -> None:
+        self.operations += operations
         if self.operations > MOST_NODES:
             raise GiveUp("limit", f"{MOST_NODES:,} ops in one graph")
-        return self._bind_results(result, node)
 
     def _run(
         self, target: Target, name: str, args: Sequence[Any], kwargs: dict[str, Any], call: _Call
@@ -274,12 +283,15 @@ class Recorder:
     def add(
         self, kind: str, target: Target, args: tuple, kwargs: dict[str, Any], value: Any, name: str | None = None
     ) -> fx.Node:
-        node = self.graph.create_node(kind, target, args, kwargs, name and re.sub(r"\W", "_", name))
-        node.meta.update(val=value, location=self._trace.site(), module=self._trace.scope())
+        node = add_node(self.graph, kind, target, args, kwargs, name and re.sub(r"\W", "_", name))
+        self.place(node, value, self._trace.site(), self._trace.scope())
+        return node
+
+    def place(self, node: fx.Node, value: Any, site: Location | None, scope: str) -> None:
+        node.meta.update(val=value, location=site, module=scope)
         if self.checkpoint is not None:
             node.meta["checkpoint"] = self.checkpoint
         self.region_nodes.append(node)
-        return node
 
     def _add_number(self, kind: str, target: Target, args: tuple) -> fx.Node:
         """Its node is shared, so it belongs to no region, or else to the innermost one in which an operand was read."""
@@ -298,15 +310,16 @@ class Recorder:
         return len(self._open_regions)
 
     def open_region(self, modes: tracing_modes.Modes) -> tuple:
-        outer = (self.region_nodes, self.modes, self._graph_modes)
-        self.region_nodes, self.modes, self._graph_modes = [], modes, modes
+        self._trace.transcript.spoil()
+        outer = (self.region_nodes, self.modes, self.graph_modes)
+        self.region_nodes, self.modes, self.graph_modes = [], modes, modes
         self._open_regions.append(self.region_nodes)
         tracing_modes.switch_modes(*modes)
         self._trace.touch()
         return outer
 
     def close_region(self, outer: tuple) -> None:
-        self.region_nodes, self.modes, self._graph_modes = outer
+        self.region_nodes, self.modes, self.graph_modes = outer
         self._open_regions.pop()
         tracing_modes.switch_modes(*self.modes)
 
@@ -319,8 +332,8 @@ class Recorder:
         """Switch the graph's modes to the program's. Done only before an op, so that idle switches leave no nodes."""
         modes = modes or self.modes
         self.has_autocast |= bool(modes.autocast)
-        if modes != self._graph_modes:
-            self._graph_modes = modes
+        if modes != self.graph_modes:
+            self.graph_modes = modes
             self.add("call_function", tracing_modes.switch_modes, tuple(modes), {}, None)
 
     def _bind_results(self, result: Any, node: fx.Node) -> Any:
@@ -393,7 +406,7 @@ class Recorder:
     def _for_graph(self, value: Any, call: _Call) -> Any:
         kind = type(value)
         if kind is FakeTensor:
-            return self.node_of(value)
+            return self.present_node(value)
         if kind is float and id(value) in call.floats:
             return self._numbers[symbol_of(self._trace.numbers.float_symbol(call.floats[id(value)]))]
         if kind is torch.SymInt:

@@ -42,6 +42,7 @@ class Speculation(Part):
     def start(self, refusal: Break, rules_out: Sequence[FailedSite] = ()) -> Restart:
         """Call this in place of raising `refusal`. It gives what to raise if the assumption turns out wrong."""
         trace = self._trace
+        trace.transcript.spoil()
         if self.assumption is not None:
             sources, holds = trace.heap.sources, trace.settings.failures.holds
             holds.setdefault(self.name, True)

@@ -41,7 +41,7 @@ from compiler.driver.dispatch.copies.variables import (
 from compiler.records.errors import CompilerError
 
 _PLAIN = frozenset({int, float, bool, type(None), str, bytes, tuple})
-_CONTAINERS = (list, dict, OrderedDict, set, tuple, frozenset)
+_CONTAINERS = frozenset({list, dict, OrderedDict, set, tuple, frozenset})
 _PARTS = (Frame, CellType, MethodType)
 _LONGEST_TEXT = 1024
 # A check holds the state itself, a copy, and what three runs leave behind.
@@ -199,6 +199,8 @@ class _Writer(pickle.Pickler):
                 return self._refer(value, _like_text(value))
             if kind is not tuple or len(value) < self._objects_left:
                 return None
+        elif kind in _CONTAINERS and not value and self._objects_left > 0:  # a module has a dozen
+            return None
         if id(value) in self._numbers:
             return self._numbers[id(value)][0]
         if self._objects_left < 0:
@@ -219,6 +221,8 @@ class _Writer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> tuple:
         kind = type(value)
+        if kind is OrderedDict and not value and not vars(value):
+            return OrderedDict, ()
         if kind is FunctionType:
             self._note_code(value.__code__, value.__globals__)
         elif kind is Frame:

@@ -148,14 +148,27 @@ def test_calls_past_the_limit_are_compiled_with_either_flag_that_is_advised(note
     assert not uncompiled(f"{dynamic} --recompile-limit 1") and not uncompiled(f"--static {limit} 3")
 
 
-def test_a_growing_cache_is_blamed_on_the_cache(notebook):
+def test_generate_needs_only_the_recompile_that_is_expected(notebook):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     notebook.shell.user_ns["llama"] = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=9, **sizes)
     ).eval()
     notebook.shell.user_ns["ids"] = torch.ones(1, 9, dtype=torch.long)
-    cell = "llama.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)"
+    report = notebook.compile(
+        "llama.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)", "--backend eager"
+    )
+    assert report.table("models")[0]["compilations"] == 2 and not recompiles(report)
+
+
+def test_a_growing_cache_is_blamed_on_the_cache(notebook):
+    notebook.run("""
+        def attend(x, cache):
+            keys = x if cache is None else torch.cat([cache, x], 1)
+            return (x @ keys.mT).softmax(-1) @ keys, keys
+        prompt, token = torch.randn(1, 9, 4), torch.randn(1, 1, 4)
+    """)
+    cell = "cache = None\nfor x in (prompt, token, token, token):\n    y, cache = attend(x, cache)"
     report = notebook.compile(cell, "--backend eager")
     (first,) = recompiles(report)
     assert "cache" in first.title and "grows: 9 → 10" in first.title and first.cost == "2 recompiles"
