@@ -127,6 +127,18 @@ def _bytes(buffer: Buffer) -> int:
     return hint(buffer.span) * buffer.dtype.itemsize
 
 
+def may_overwrite(kernel: Kernel) -> bool:
+    """Whether it may store where it reads: in a buffer that it updates, or in one whose slot its result can take."""
+    pattern = kernel.pattern
+    places = {((store.offset,), store.buffer.dtype.itemsize) for store in pattern.all_stores}
+    for load in pattern.loads:
+        source = kernel.own(load.detail.source)
+        is_given = isinstance(source.array.definition, Input | Constant)
+        if source in kernel.written or (not is_given and (load.detail.coords, source.dtype.itemsize) in places):
+            return True
+    return False
+
+
 def _overwritable(step: Step, new: Buffer, dying: list[Buffer], slots: Mapping[Buffer, Slot]) -> Iterator[Buffer]:
     """The dying buffers whose every read is of the element that `new` then gets, in the sweep that is last."""
     if not isinstance(step, Kernel) or step.scatters:

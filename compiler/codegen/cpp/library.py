@@ -14,6 +14,7 @@ from compiler.codegen.host.program import Launch, Pointer, Word
 from compiler.codegen.naming import Names, comment_text, kernel_stem, place_of, provenance
 from compiler.loops.expr import Expr
 from compiler.schedule.kernel import Buffer, Kernel
+from compiler.schedule.plan_memory import may_overwrite
 
 # Each file costs about as much to build as this much kernel text, so a small graph stays in one.
 SMALLEST_FILE = 3000
@@ -60,7 +61,8 @@ def generate(
     alike: dict[tuple, dict[Kernel, KernelText]] = {}
     written = functools.cache(write_kernel)
     for kernel in kernels:
-        text = written(kernel.pattern, vector_bytes, threads, (variants or {}).get(kernel, Variant()))
+        variant = (variants or {}).get(kernel, Variant())
+        text = written(kernel.pattern, vector_bytes, threads, variant, may_overwrite(kernel))
         alike.setdefault((text.body.pieces, text.declarations), {})[kernel] = text
     names, functions, launches = Names(), [], {}
     for texts in alike.values():

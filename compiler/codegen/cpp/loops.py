@@ -29,7 +29,7 @@ class KernelText:
     named: dict[str, Expr]
 
 
-def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Variant) -> KernelText:
+def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Variant, is_in_place: bool) -> KernelText:
     plan = vectorise(kernel, vector_bytes, variant)
     parameters: dict[Buffer | Symbol | Real, str] = {}
     declarations, numbering = [], itertools.count()
@@ -45,7 +45,7 @@ def write_kernel(kernel: Kernel, vector_bytes: int, threads: int, variant: Varia
         declarations.append(f"const i64 {name} = {{}};" if is_size else f"const double {name} = bitcast<double>({{}});")
 
     def written(kernel: Kernel, plan: Vectorisation) -> Nest:
-        nest = _shape_of(kernel, plan)(kernel, plan, parameters, threads, variant.keep_rows, numbering)
+        nest = _shape_of(kernel, plan)(kernel, plan, parameters, threads, variant.keep_rows, is_in_place, numbering)
         nest.write()
         return nest
 

@@ -55,11 +55,12 @@ class Nest(ABC):
         parameters: dict[Buffer | Symbol | Real, str],
         threads: int,
         keeps_rows: bool,
+        is_in_place: bool,
         numbering: Iterator[int],
     ) -> None:
         self.tasks: Size = 1
         self._kernel, self._plan, self._parameters, self._threads = kernel, plan, parameters, threads
-        self._keeps_rows = keeps_rows
+        self._keeps_rows, self._is_in_place = keeps_rows, is_in_place
         self._blocks = Blocks()
         self._values = Values(kernel, plan, self._blocks, parameters, numbering)
         self.named = self._values.named
@@ -380,9 +381,8 @@ class Nest(ABC):
 
     def _may_repeat(self, length: Size) -> bool:
         """Whether the last vector of a loop may overlap the one before, and store some of its results again."""
-        is_in_place = any(load.detail.source in self._kernel.written for load in self._kernel.loads)
         is_long = never_negative(length - self._plan.lanes)
-        return self.HAS_INDEPENDENT_VECTORS and is_long and not (is_in_place or self._kernel.scatters)
+        return self.HAS_INDEPENDENT_VECTORS and is_long and not (self._is_in_place or self._kernel.scatters)
 
 
 def _times(text: str, factor: int, addend: int = 0) -> str:

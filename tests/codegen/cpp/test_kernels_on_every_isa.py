@@ -140,6 +140,14 @@ def test_short_rows_go_through_tiles_a_vector_of_them_at_a_time(dynamic):
     assert any("Tile<" in row["source"] and "Total<" in row["source"] for row in report.table("kernels"))
 
 
+def test_a_result_that_takes_the_memory_of_its_operand_is_computed_once():
+    def function(x):
+        return x.cumsum(0).softmax(1).cumsum(0), x.cumsum(1).exp().flatten().cumsum(0), (x.cumsum(0) * x[0]).cumsum(1)
+
+    compile_and_compare(function, torch.randn(30, 5))
+    compile_and_compare(function, torch.randn(5, 19))
+
+
 def test_half_precision_is_rounded_only_where_that_can_change_it():
     def function(tensors):
         return [((x + y).amax(1), (x * y).amin(0), x.relu().abs() - y, (x / y).sum(1)) for x, y in tensors]
