@@ -344,7 +344,8 @@ class Nest(ABC):
     def _stretches(self, axis: Axis, length: int, part: tuple[str, str] | None = None) -> Iterator[None]:
         """A loop whose turns each cover `low` to `high` of an axis, or of a `part` of it."""
         start, stop = part or ("0", self._values.index(axis.extent))
-        is_even = part is None and exact_quotient(axis.extent, length) is not None
+        is_large = self._kernel.points >= FEWEST_UNROLLED_POINTS  # or else one text for all sizes is worth more
+        is_even = is_large and part is None and exact_quotient(axis.extent, length) is not None
         with self._blocks.nested(f"for (i64 low = {start}; low < {stop}; low += {length}) {{"):
             self._blocks.line(f"const i64 high = {f'low + {length}' if is_even else f'min(low + {length}, {stop})'};")
             yield

@@ -141,11 +141,10 @@ def test_short_rows_go_through_tiles_a_vector_of_them_at_a_time(dynamic):
 
 
 def test_a_result_that_takes_the_memory_of_its_operand_is_computed_once():
-    def function(x):
-        return x.cumsum(0).softmax(1).cumsum(0), x.cumsum(1).exp().flatten().cumsum(0), (x.cumsum(0) * x[0]).cumsum(1)
+    def function(x, y, w):
+        return x.cumsum(0).softmax(1) @ w, y.cumsum(0).sin() @ w[:, :1].repeat(4, 1)[1:]
 
-    compile_and_compare(function, torch.randn(30, 5))
-    compile_and_compare(function, torch.randn(5, 19))
+    compile_and_compare(function, torch.randn(30, 5), torch.randn(5, 19), torch.randn(5, 8))
 
 
 def test_half_precision_is_rounded_only_where_that_can_change_it():
