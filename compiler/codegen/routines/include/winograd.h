@@ -13,7 +13,7 @@ constexpr long winograd_chain = 32;     // with 64, the error is 1.3 times eager
 constexpr int points = 16;
 
 struct Evidence {
-  Vec not_finite{}, largest_square{};  // of the sums
+  Vec not_finite{}, largest_square{};  // of the sums, as batch norm scales them and their errors
   Vec squares{}, fourth_powers{};      // of the inputs
 
   CE_INLINE void see_input(Vec x) {
@@ -134,10 +134,12 @@ struct Winograd : FilterProduct {
     const long rows = min(2, of.down.outputs - square.row), pixels = min(2, of.across.outputs - square.column);
     const long row_stride = of.output.row_stride, column_stride = of.output.column_stride, end = block.columns.end;
     const bool accumulate = block.channels.begin > 0;
+    const float* const scales = this->epilogue.scale ? this->epilogue.scale + block.batch * batch_columns : nullptr;
     Evidence evidence = seen;
     for (long v = 0, column = block.columns.begin; column < end; ++v, column += lanes) {
       const FirstLanes part(end - column);
       const ColumnEpilogue finish(epilogue, column, part);
+      const Vec scale = scales ? part.load(scales + column) : splat(1);
       Vec half[2][4];
       CE_UNROLLED for (int x = 0; x < 4; ++x) {
         const Vec second = tiles[4 + x].sums[r][v], third = tiles[8 + x].sums[r][v];
@@ -149,7 +151,7 @@ struct Winograd : FilterProduct {
         CE_UNROLLED for (int x = 0; x < 2; ++x) {
           if (y >= rows || x >= pixels) continue;
           float* to = corner + y * row_stride + x * column_stride + column;
-          evidence.see_sum(sums[x]);
+          evidence.see_sum(sums[x] * scale);
           finish.store(to, accumulate ? sums[x] + part.load(to) : sums[x]);
         }
       }
