@@ -52,7 +52,8 @@ def _fill(draw: _Draw, mask: torch.Tensor, chance: float, generator: torch.Gener
 
 @functools.cache
 def _build(compiler: CppCompiler, cache_folder: Path) -> Build:
-    build = Build(resources.files(__package__).joinpath("twister.cpp").read_text(encoding="utf-8"), flags=["-O3"])
+    source = resources.files(__package__).joinpath("twister.cpp").read_text(encoding="utf-8")
+    build = Build(source, flags=["-O3", "-ftree-vectorize"])  # which the usual flags turn off
     build.start()
     return build
 
