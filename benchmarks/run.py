@@ -12,7 +12,18 @@ from typing import Any
 
 import torch
 
-from benchmarks import breaks, decoding, exported, fresh_process, multiprocess, overhead, peers, scaling, speed
+from benchmarks import (
+    breaks,
+    decoding,
+    exported,
+    fresh_process,
+    multiprocess,
+    overhead,
+    peers,
+    random_kernels,
+    scaling,
+    speed,
+)
 from benchmarks.cases import WORKLOADS, Case
 from benchmarks.pretrained import PRETRAINED
 from benchmarks.tables import Table
@@ -27,7 +38,19 @@ FURTHER = {
     "pretrained": ("frozen",),
 }
 WEIGHTS = ("float32", "bfloat16", "float16", "int8")
-SECTIONS = (*FAMILIES, "warm", "frozen", "exported", "dynamic", "overhead", "breaks", "scaling", "generate")
+SECTIONS = (
+    *FAMILIES,
+    "warm",
+    "frozen",
+    "exported",
+    "dynamic",
+    "overhead",
+    "breaks",
+    "scaling",
+    "layers",
+    "generate",
+    "random",
+)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -86,6 +109,11 @@ def _measure(arguments: argparse.Namespace, caches: Path) -> Iterator[tuple[str,
         yield from (("breaks", row) for row in breaks.rows(device, seconds))
     if "scaling" in sections:
         yield from (("scaling", row) for row in scaling.rows())
+    if "layers" in sections:
+        yield from (("like layers", row) for row in scaling.layer_rows())
+    if "random" in sections:
+        peers.use_caches(caches / "random")
+        yield from random_kernels.measure(device)
     if "generate" in sections and device == "cpu":
         for weights in arguments.weights:
             peers.use_caches(caches / f"generate-{weights}")

@@ -16,6 +16,7 @@ from compiler.graph.operators import is_view, named_arguments
 from compiler.lowering.bottlenecks import join_bottlenecks
 from compiler.lowering.epilogues import is_plain
 from compiler.lowering.registry import qualified_name
+from compiler.lowering.repeated_heads import before_repeating
 from compiler.lowering.routine_plan import ChannelSum, Order, Request, RoutinePlan, Use
 from compiler.lowering.routines import (
     Attention,
@@ -224,6 +225,8 @@ def _convolution_operands(function: str, window: dict[str, Any], image: fx.Node,
 
 
 def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
+    if "grad_out" not in given:
+        given |= _shared_heads(given["key"], given["value"], plan.stored)
     query, key, value = (given[name].meta["val"] for name in ("query", "key", "value"))
     mask = given["attn_mask"]
     routine = _attention_routine(plan, node, given)
@@ -240,6 +243,13 @@ def _attention(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> None:
             for name, each in given.items()
         }
         plan.nodes[node] = Request(routine, node, arguments)
+
+
+def _shared_heads(key: fx.Node, value: fx.Node, stored: Collection[str]) -> dict[str, fx.Node]:
+    keys, values = before_repeating(key, stored), before_repeating(value, stored)
+    if keys and values and same_numbers(keys.meta["val"].shape[:2], values.meta["val"].shape[:2]):
+        return {"key": keys, "value": values}
+    return {}
 
 
 def _attention_routine(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> Attention | None:

@@ -85,6 +85,37 @@ def test_one_query_with_hidden_keys_and_special_values(checked, dtype):
     assert result.routines == ["thin_attention"]
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_keys_hidden_for_a_long_stretch_count_for_nothing(checked, queries):
+    query, (key, value) = torch.randn(1, 4, queries, 8), torch.randn(2, 1, 4, 900, 8)
+    mask = torch.zeros(1, 4, 1, 900)
+    mask[0, 0, :, :600], mask[0, 1, :, 10:], mask[0, 2], mask[0, 3, :, 300:] = -math.inf, -math.inf, -math.inf, -200
+    result = checked(lambda q, k, v, mask: forward(q, k, v, attn_mask=mask), query, key, value, mask)
+    assert "aten" not in result.routines
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(
+    ("repeat", "is_copied"),
+    [
+        (lambda x: x.repeat_interleave(3, 1), False),
+        (lambda x: x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2), False),
+        (lambda x: x[:, None].expand(-1, 3, -1, -1, -1).flatten(1, 2), True),
+        (lambda x: x[:, :, None].expand(-1, -1, 3, -1, -1).reshape(2, 2, -1, 8), True),
+    ],
+)
+def test_repeated_heads_are_not_copied(queries, repeat, is_copied):
+    def attend(query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, repeat(key), repeat(value), enable_gqa=True)
+
+    fast, inputs = compiler.compile(attend), (torch.randn(2, 6, queries, 8), *torch.randn(2, 2, 2, 9, 8))
+    assert_agrees(fast(*inputs), attend(*inputs))
+    (call,) = compiler.report(fast).table("library_calls")
+    assert "our own" in call["reason"] and bool(compiler.report(fast).table("kernels")) == is_copied
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    assert_agrees(*(torch.autograd.grad(function(*inputs).square().sum(), inputs) for function in (fast, attend)))
+
+
 def test_one_query_for_a_growing_cache_and_its_gradients():
     def attend(query, key, value):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value)

@@ -38,7 +38,7 @@ def routines_of(fast):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_any_sizes_and_strides_round_once(rng, checked, quantized):
     dtype = rng.choice([*HALVES, torch.float32] if quantized else HALVES)
-    rows, depth = rng.choice([*SIZES, 1, 1, 2, 4]), rng.choice([*SIZES, 513, 1100, 2100])
+    rows, depth = rng.choice([*SIZES, 1, 1, 2, 4]), rng.choice([*SIZES, 128, 513, 1100, 2100])
     batch, columns = rng.choice([(), (), (1,), (3,)]), rng.choice([*SIZES[1:], 333])
     left = whole_numbers(rng, dtype, *batch, rows, depth)
     right = whole_numbers(rng, torch.int8 if quantized else dtype, *batch, depth, columns, most=127)
@@ -51,7 +51,8 @@ def test_any_sizes_and_strides_round_once(rng, checked, quantized):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 33000, 5), (16, 4200, 300), (2, 40, 4200), (2100, 520, 9), (70, 40, 1)]
+    ("rows", "depth", "columns"),
+    [(1, 33000, 5), (1, 2112, 70), (16, 4200, 300), (2, 40, 4200), (2100, 520, 9), (70, 40, 1)],
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_sizes_beyond_each_block(checked, rows, depth, columns, transposed):

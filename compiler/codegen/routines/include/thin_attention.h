@@ -4,12 +4,13 @@
 
 namespace ce {
 
-struct Exponentiated {
-  float largest, sum;
+// What one query has found in some of the keys. The weights are relative to the largest score.
+struct Found {
+  float largest, total;
 };
 
 // Turns a row of scores into exp(score * scale + mask - the largest of those). The mask may be null.
-CE_INLINE Exponentiated exponentiate_row(float* scores, const float* mask, long keys, float scale) {
+CE_INLINE Found exponentiate_row(float* scores, const float* mask, long keys, float scale) {
   const Vec hidden = splat(-infinity);
   Vec most = hidden, sum{};
   for (long key = 0; key < keys; key += lanes) {
@@ -19,56 +20,87 @@ CE_INLINE Exponentiated exponentiate_row(float* scores, const float* mask, long 
     most = larger(x, most);
   }
   most = across_lanes(most, [](Vec a, Vec b) { return larger(a, b); });
-  most = most == hidden ? Vec{} : most;
+  const Vec subtracted = most == hidden ? Vec{} : most;
   for (long key = 0; key < keys; key += lanes) {
-    const Vec x = weight_of(load(scores + key) - most);
+    const Vec x = weight_of(load(scores + key) - subtracted);
     store(scores + key, x);
     sum += x;
   }
-  const float total = sum_of_lanes(sum);
-  return {most[0], total == 0 ? 1 : total};
+  return {most[0], sum_of_lanes(sum)};
 }
 
+// A task is a few queries that share a key head, against one piece of the keys. Long rows of keys are cut into pieces,
+// so that a few heads give work to many threads. The shape alone fixes them.
 struct ThinAttention : AttentionArguments {
+  static constexpr long longest_piece = 256;
+  long used = min(keys, value_rows), pieces = max(1, ceil_div(used, longest_piece));
+  long shared_rows = heads / key_heads * queries, groups = ceil_div(shared_rows, dotted_rows);
   long key_stride = round_up(key_size, lanes), value_stride = round_up(value_size, lanes);
-  long score_stride = round_up(keys, lanes);
+  long result_floats = dotted_rows * value_stride + 16;  // a row of sums for each query, and then each one's Found
   ThinProduct dot = thin_product_for<float32>(key.element, true), add = thin_product_for<float32>(value.element, false);
 
+  struct Group {
+    long batch, key_head;
+    Range rows;  // they count the queries of all heads, head by head
+  };
+
   CE_INLINE long scratch_floats() const {
-    return dotted_rows * (key_stride + score_stride + 2 * value_stride) + score_stride;
+    return dotted_rows * (key_stride + longest_piece + value_stride) + longest_piece + result_floats;
   }
 
-  // Rows count the queries of all heads, head by head. These share a key head.
-  CE_INLINE void attend(long batch, long key_head, Range rows, float* scratch) const {
-    const long count = rows.size();
+  CE_INLINE Group group_at(long number) const {
+    const long key_head = number / groups % key_heads, first = key_head * shared_rows;
+    const Range rows = share(shared_rows, number % groups, groups);
+    return {number / groups / key_heads, key_head, {first + rows.begin, first + rows.end}};
+  }
+
+  CE_INLINE TypedMatrix row_of(const Heads& tensor, const Group& group, long r) const {
+    return tensor.of(group.batch, (group.rows.begin + r) / queries).from((group.rows.begin + r) % queries, 0);
+  }
+
+  CE_INLINE Found* found_in(float* result) const { return (Found*)(result + dotted_rows * value_stride); }
+
+  CE_INLINE void attend(const Group& group, long piece, float* result, float* scratch) const {
+    const Range own = share(used, piece, pieces, lanes);
+    const long count = group.rows.size(), length = own.size(), stride = round_up(length, lanes);
     float *const widened = scratch, *const scores = widened + count * key_stride;
-    float *const sums = scores + count * score_stride, *const totals = sums + count * value_stride;
-    float* const added = totals + count * value_stride;
-    const auto row_of = [&](const Heads& tensor, long r) {
-      return tensor.of(batch, (rows.begin + r) / queries).from((rows.begin + r) % queries, 0);
-    };
-    clear(scores, added - scores);
-    for (long r = 0; r < count; ++r) row_of(query, r).widen(widened + r * key_stride, 0, 1, key_size);
-    const TypedMatrix all_keys = key.of(batch, key_head).transposed(), values = value.of(batch, key_head);
-    dot(scores, score_stride, {widened, key_stride, 1}, count, all_keys, key_size, keys);
-
-    Exponentiated found[dotted_rows];
+    float *const sums = scores + count * stride, *const added = sums + count * value_stride;
+    clear(scores, added - scores), clear(result, count * value_stride);
+    for (long r = 0; r < count; ++r) row_of(query, group, r).widen(widened + r * key_stride, 0, 1, key_size);
+    const TypedMatrix some_keys = key.of(group.batch, group.key_head).from(own.begin, 0).transposed();
+    dot(scores, stride, {widened, key_stride, 1}, count, some_keys, key_size, length);
     for (long r = 0; r < count; ++r) {
-      if (mask.data) row_of(mask, r).widen(added, 0, 1, keys);
-      found[r] = exponentiate_row(scores + r * score_stride, mask.data ? added : nullptr, keys, scale());
+      if (mask.data) row_of(mask, group, r).from(0, own.begin).widen(added, 0, 1, length);
+      found_in(result)[r] = exponentiate_row(scores + r * stride, mask.data ? added : nullptr, length, scale());
     }
+    for (long k = 0; k < length; k += most_added_terms) {
+      const TypedMatrix values = value.of(group.batch, group.key_head).from(own.begin + k, 0);
+      add(sums, value_stride, {scores + k, stride, 1}, count, values, min(most_added_terms, length - k), value_size);
+      carry_over(result, sums, count * value_stride);
+    }
+  }
 
-    for (long k = 0; k < keys; k += most_added_terms) {
-      const long terms = min(most_added_terms, keys - k);
-      add(sums, value_stride, {scores + k, score_stride, 1}, count, values.from(k, 0), terms, value_size);
-      carry_over(totals, sums, count * value_stride);
-    }
-    for (long r = 0; r < count; ++r) {
-      float* const total = totals + r * value_stride;
-      for (long i = 0; i < value_size; i += lanes) store(total + i, load(total + i) / found[r].sum);
-      row_of(output, r).set(total, 0, 1, value_size);
-      const long row = rows.begin + r;
-      logsumexp(batch, row / queries, row % queries) = found[r].largest + __builtin_logf(found[r].sum);
+  // Joins the results of all pieces, in the first.
+  __attribute__((noinline)) void finish(const Group& group, float* results) const {
+    float* const end = results + pieces * result_floats;
+    for (long r = 0; r < group.rows.size(); ++r) {
+      float largest = -infinity, total = 0, *const sums = results + r * value_stride;
+      for (float* result = results; result < end; result += result_floats)
+        largest = found_in(result)[r].largest > largest ? found_in(result)[r].largest : largest;
+      largest = largest == -infinity ? 0 : largest;
+      for (float* result = results; result < end; result += result_floats) {
+        const Vec factor = weight_of(splat(found_in(result)[r].largest - largest));
+        total += factor[0] * found_in(result)[r].total;
+        for (long i = 0; i < value_size; i += lanes) {
+          const Vec before = result == results ? Vec{} : load(sums + i);
+          store(sums + i, multiply_add(load(result + r * value_stride + i), factor, before));
+        }
+      }
+      total = total == 0 ? 1 : total;
+      for (long i = 0; i < value_size; i += lanes) store(sums + i, load(sums + i) / total);
+      row_of(output, group, r).set(sums, 0, 1, value_size);
+      const long row = group.rows.begin + r;
+      logsumexp(group.batch, row / queries, row % queries) = largest + __builtin_logf(total);
     }
   }
 };
@@ -77,16 +109,26 @@ struct ThinAttention : AttentionArguments {
 
 extern "C" int ce_thin_attention(const ce::AttentionArguments* arguments) {
   using namespace ce;
-  ThinAttention of{*arguments};
-  of.keys = min(of.keys, of.value_rows);
-  if (of.batches == 0 || of.heads == 0) return done;
-  const long shared_rows = of.heads / of.key_heads * of.queries, groups = ceil_div(shared_rows, dotted_rows);
-  return parallel_with_scratch(4 * of.work(), of.scratch_floats(), [&](int thread, int threads, float* scratch) {
-    const Range tasks = share(of.batches * of.key_heads * groups, thread, threads);
+  if (arguments->batches == 0 || arguments->heads == 0) return done;
+  const ThinAttention of{*arguments};
+  const long groups = of.batches * of.key_heads * of.groups, pieces = of.pieces, size = of.result_floats;
+  const Scratch shared(pieces > 1 ? groups * pieces * size : 0, Scratch::shared_slot);
+  if (!shared.data()) return out_of_memory;
+  const auto work = [&](int thread, int threads, float* scratch) {
+    const Range tasks = share(groups * pieces, thread, threads);
     for (long task = tasks.begin; task < tasks.end; ++task) {
-      const long key_head = task / groups % of.key_heads, first = key_head * shared_rows;
-      const Range rows = share(shared_rows, task % groups, groups);
-      of.attend(task / groups / of.key_heads, key_head, {first + rows.begin, first + rows.end}, scratch);
+      const ThinAttention::Group group = of.group_at(task / pieces);
+      float* const result = pieces > 1 ? shared.data() + task * size : scratch;
+      of.attend(group, task % pieces, result, scratch + size);
+      if (pieces == 1) of.finish(group, result);
     }
+  };
+  if (const Status status = parallel_with_scratch(4 * of.work(), of.scratch_floats(), work)) return status;
+  if (pieces == 1) return done;
+  parallel(16.0 * groups * pieces * size > work_worth_threads, [&](int thread, int threads) {
+    const Range own = share(groups, thread, threads);
+    for (long group = own.begin; group < own.end; ++group)
+      of.finish(of.group_at(group), shared.data() + group * pieces * size);
   });
+  return done;
 }
