@@ -81,8 +81,8 @@ Object* item(Object* owner, Object* key) {
   return found ? held(found) : nullptr;
 }
 
-// Where a read found its value the last time, and what that value pointed to. A model's run empties the caches, and each
-// step would then wait for memory. So these are fetched some reads ahead. They may be stale, and are never read through.
+// Where a read found its value the last time, and what that value pointed to. A model's run empties the caches, and
+// each step would then wait for memory. So these are fetched some reads ahead. They may be stale: nothing reads them.
 struct Hint { const char *value, *inside; };
 constexpr int reads_ahead = 8;  // as in native.py
 constexpr int dict_keys_offset = 32, dict_values_offset = 40;

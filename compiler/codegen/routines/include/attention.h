@@ -25,10 +25,11 @@ class Attention {
   CE_INLINE void attend(const Task& task, const Task& next) const {
     const auto [batch, head, key_head, queries] = task;
     const long seen = of.keys_seen_by(queries.end - 1), steps = ceil_div(queries.size(), panel_columns);
-    const long block = round_up(even_block(seen, most_keys), tile_rows), all_steps = steps * ceil_div(seen, max(1, block));
-    Lookahead ahead[4] = {
-        of.query.of(next.batch, next.head).from(next.queries.begin, 0).lookahead(next.queries.size(), of.key_size, all_steps),
-        of.output.of(batch, head).from(queries.begin, 0).lookahead(queries.size(), of.value_size, all_steps)};
+    const long block = round_up(even_block(seen, most_keys), tile_rows), blocks = ceil_div(seen, max(1, block));
+    const TypedMatrix next_queries = of.query.of(next.batch, next.head).from(next.queries.begin, 0);
+    const TypedMatrix output = of.output.of(batch, head).from(queries.begin, 0);
+    Lookahead ahead[4] = {next_queries.lookahead(next.queries.size(), of.key_size, steps * blocks),
+                          output.lookahead(queries.size(), of.value_size, steps * blocks)};
     for (long first = queries.begin; first < queries.end; first += panel_columns)
       start(strip_at(queries, first), batch, head);
     for (long key = 0; key < seen; key += block) {
