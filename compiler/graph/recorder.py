@@ -75,7 +75,7 @@ class Recorder(DispatchMode):
         self.reshaped: list[tuple[torch.Tensor, OpOverload, Args]] = []  # in-place view ops on external tensors
         self.on_read: Callable[[torch.Tensor], None] = lambda tensor: None
         self.on_write: Callable[[Memory], None] = lambda memory: None
-        self.surprises = 0  # the ops whose nodes depend on more than the geometry of their arguments
+        self.surprises = 0  # the ops so far whose effect does not follow from the geometry of their arguments
         self._views: dict[int, tuple[torch.Tensor, View]] = {}  # holds each tensor, so that its id stays its own
         self._reshaped_among_views: set[Memory] = set()
         self._decomposing: set[OpOverload] = set()
@@ -311,6 +311,7 @@ class Recorder(DispatchMode):
 
     def _in_place_view(self, op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         tensor, variant = args[0], functional_variant(op)
+        self.surprises += 1
         if variant is None or not is_view(variant):
             return self._resize(op, args, kwargs)
         view = self._derive(variant, args, kwargs)

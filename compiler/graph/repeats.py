@@ -25,6 +25,8 @@ from compiler.graph.operators import aten, is_contraction, is_view
 PERIODS_KEPT = 3
 # Making the shorter graph costs about as much as scheduling this many nodes.
 FEWEST_NODES_SPARED = 24
+# If its schedule turns out not to repeat, that work is lost. So it must also spare this share of the graph.
+LEAST_SHARE_SPARED = 0.2
 PLACES_PROBED = 16
 PERIODS_TRIED = 64
 
@@ -183,10 +185,11 @@ def _run_around(probe: int, period: int, whole: Outline) -> _Run | None:
     while last + period < len(kinds) and kinds[last] == kinds[last + period]:
         last += 1
     run = _Run(start, last + period, period, {})
-    if run.dropped * period < FEWEST_NODES_SPARED:
+    fewest = max(FEWEST_NODES_SPARED, LEAST_SHARE_SPARED * len(kinds))
+    if run.dropped * period < fewest:
         return None
     run = max(_wired_alike(run, whole), key=lambda part: part.end - part.start)
-    return run if run.dropped * period >= FEWEST_NODES_SPARED else None
+    return run if run.dropped * period >= fewest else None
 
 
 def _wired_alike(run: _Run, whole: Outline) -> Iterator[_Run]:

@@ -3,7 +3,7 @@
 import enum
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy
@@ -29,6 +29,8 @@ class Check(enum.Enum):
     HAS = "{1} in {0}"
     LACKS = "{1} not in {0}"
     TENSOR = "a tensor"  # the expected value is a TensorFacts, which `spell_out` turns into simple guards
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each guard is looked up by its check
 
 
 class TensorFacts(NamedTuple):
@@ -78,6 +80,18 @@ class Guard(NamedTuple):
         if type(expected) is numpy.ndarray:
             return expected.dtype.kind in "USV"
         return type(expected) in (re.Match, re.Pattern) or is_private(expected, literals)
+
+
+def guards_that_read(sources: Iterable[Source], guards: Iterable[Guard]) -> list[Guard]:
+    """Those whose outcome may depend on one of the sources."""
+    depends = dict.fromkeys(sources, True)
+
+    def reads(source: Source) -> bool:
+        if source not in depends:
+            depends[source] = any(map(reads, source.operands))
+        return depends[source]
+
+    return [each for each in guards if reads(each.source) or (type(each.expected) is Source and reads(each.expected))]
 
 
 def tensor_conditions(facts: TensorFacts) -> list[tuple[str, str, Any, str]]:

@@ -18,7 +18,7 @@ from compiler.tracer.repeat import like_calls
 from compiler.tracer.repeat.replay import Replay
 from tests.agreement import assert_agrees
 
-LAYERS, ODD_ONE, WIDTH = 6, 4, 4
+LAYERS, ODD_ONE, WIDTH = 5, 3, 4
 GAIN = 2.0
 
 
@@ -129,19 +129,18 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("where", [1, ODD_ONE], ids=["in the pattern", "later"])
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_layer_that_differs_is_told_apart(change, where):
+@pytest.mark.parametrize("change", ["number", "strides", "tied", "tied within", "hook"])
+def test_the_layer_that_is_transcribed_may_be_the_one_that_differs(change):
     model = stack()
-    CHANGES[change](model[where], model[0])
+    CHANGES[change](model[1], model[0])
     traced(model, torch.randn(WIDTH, WIDTH))
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_replayed_layer_is_guarded(change):
+def test_a_replayed_layer_is_guarded_and_told_apart_once_it_differs(change):
     model, x = stack(), torch.randn(WIDTH, WIDTH)
-    fast = compiler.compile(model, backend="eager", fullgraph=True)
+    fast = compiler.compile(model, fullgraph=True, dynamic=False)
     fast(x)
     CHANGES[change](model[ODD_ONE], model[0])
     results = [(torch.manual_seed(1), each(x))[1] for each in (fast, model)]
@@ -166,6 +165,11 @@ class Borrowing(Block):
         return x * self.shift + SPECIAL[0].shift
 
 
+class Counting(Block):
+    def forward(self, x):
+        return x * len({self.linear, self.norm, SPECIAL[0].norm}) * len(list(self.parameters()))
+
+
 class Flagged(Block):
     def forward(self, x):
         return x.sin() if self.flag else x.cos()
@@ -173,12 +177,13 @@ class Flagged(Block):
 
 @torch.no_grad()
 @pytest.mark.parametrize("special", [1, ODD_ONE])
-@pytest.mark.parametrize("kind", [Indexed, Recognised, Borrowing, Flagged])
+@pytest.mark.parametrize("kind", [Indexed, Recognised, Borrowing, Counting, Flagged])
 def test_a_layer_may_know_which_one_it_is(kind, special):
     model, x = stack(kind), torch.randn(WIDTH, WIDTH)
     for index, block in enumerate(model):
         block.index, block.flag = index, torch.tensor(index == special)
     SPECIAL[:] = [model[special]]
+    model[-1].norm.bias = model[-1].norm.weight
     assert_agrees(compiler.compile(model, fullgraph=True)(x), model(x))
 
 
@@ -281,7 +286,7 @@ def test_the_caches_of_like_layers_share_a_size_that_is_symbolic_before_it_chang
 
     assert [step(tokens) for tokens in (5, 1, 1, 1)] == [1, 2, 2, 2]
     guards = [row["guard"] for row in compiler.report(fast).table("guards")]
-    assert "cache[4]['keys'].shape[0] == cache[0]['keys'].shape[0]" in guards
+    assert "cache[3]['keys'].shape[0] == cache[0]['keys'].shape[0]" in guards
     for cache in (ours, eagers):
         cache[ODD_ONE]["keys"] = cache[ODD_ONE]["keys"][3:].clone()
     assert [step(1) for _ in range(3)] == [3, 3, 3]

@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
 def geometry_key(tensor: torch.Tensor, number_key: NumberKey = expression_key) -> Geometry:
     """Hashable, and equal for tensors that no shape rule can tell apart. It adds no guard."""
     geometry = Geometry.of(tensor)
-    is_static = isinstance(tensor, FakeTensor) and tensor.fake_mode.shape_env is None
+    is_static = isinstance(tensor, FakeTensor) and not tensor._has_symbolic_sizes_strides
     return geometry if is_static else geometry.with_numbers(number_key)
 
 
@@ -56,7 +56,7 @@ def arguments_key(
             return value
         if isinstance(value, torch.Tensor):
             return tensor_key(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return kind, *map(key, value)
         if kind is slice:
             return kind, key(value.start), key(value.stop), key(value.step)

@@ -16,7 +16,7 @@ from typing import Any
 
 from compiler.driver.dispatch.copies.variables import is_users
 from compiler.graph.rows import op_name
-from compiler.guards.checks import Guard
+from compiler.guards.checks import Guard, guards_that_read
 from compiler.guards.explain import Failure, failures
 from compiler.guards.sources import Evaluator, Source, sources_in
 from compiler.records.options import Options
@@ -85,7 +85,8 @@ class Adviser:
         assumed = {
             source: value for source, value in assumed.items() if type(value) is type(Evaluator(self.roots)(source))
         }
-        missed = [each for each in failures(self.guards, self.roots, self.literals, assumed) if each.topic != "stride"]
+        guards = guards_that_read(assumed.keys(), self.guards)  # the others hold, since the roots were just traced
+        missed = [each for each in failures(guards, self.roots, self.literals, assumed) if each.topic != "stride"]
         return {
             source.label for source in sources_in(each.source for each in missed if each.source) if source in assumed
         }

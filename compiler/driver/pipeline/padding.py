@@ -16,14 +16,19 @@ def pad_where_faster(graph: GraphModule, backend: KernelBackend, log: GraphLog) 
     if backend.options.pad is False:
         return
 
+    verdicts: dict[str, Row] = {}  # like layers ask alike
+
     def decide(product: Product) -> Row:
         if backend.options.pad is True:
             return {"padded": True, "reason": "pad=True asks for it", "cached": False}
         if backend.machine is None and product.operands[0].device.type != "cpu":
             return {"padded": False, "reason": "it cannot be timed now", "cached": False}
+        if (earlier := verdicts.get(asked := repr(product.key))) is not None:
+            return {**earlier, "cached": True}
         by_routine = backend.has_own_matmul(product.operands[0])
         key = cache.key("padding", product.key, backend.machine, by_routine)
         row, cached = cache.remember(key, lambda: _verdict(backend, product, by_routine))
+        verdicts[asked] = row
         return {**row, "cached": cached}
 
     for row in pad_matmuls(graph, decide):

@@ -15,6 +15,7 @@ from compiler.bridge.tracing_fakes import forward_of
 from compiler.driver.backends.aten import on_aten
 from compiler.driver.instruments import logs
 from compiler.driver.instruments.calls import compiling
+from compiler.driver.instruments.collector import collector_paused
 from compiler.driver.pipeline.chip_graphs import ChipGraphs
 from compiler.driver.pipeline.program import Runnable, compile_aten
 from compiler.graph.extract import ancestors
@@ -80,7 +81,7 @@ class Training:
         return EagerBackward(forward, joint.roots, joint.input_positions, steady, changed, saved, state)
 
     def _compile_backward(self, request: Request) -> CompiledBackward | None:
-        with compiling(self.log, "backward"):
+        with compiling(self.log, "backward"), collector_paused():
             return self._backward_for(request)
 
     def _backward_for(self, request: Request) -> CompiledBackward | None:

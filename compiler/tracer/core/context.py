@@ -8,6 +8,8 @@ from typing import Any, NoReturn, Protocol, Self
 import torch
 
 from compiler.bridge.tracing_fakes import Fakes, FakeTensor
+from compiler.bytecode.frames import Frame
+from compiler.bytecode.instructions import Code
 from compiler.bytecode.machine import Machine
 from compiler.guards.sources import Source
 from compiler.records.location import Location, Site
@@ -51,6 +53,7 @@ class Context(Machine):
         # In a replay, which has no frames: the user's lines inside the call, and the path of the module.
         self.replayed: tuple[tuple[Location, ...], str] | None = None
         self.is_stale = False  # what it read earlier does not show what it has since learnt or initialised
+        self._lines: dict[tuple[Code, int], Location | None] = {}
         self.steps = 0
         self.outer_step = 0  # the step of the instruction that a break would be at
 
@@ -114,8 +117,8 @@ class Context(Machine):
         if self.replayed is not None and self.replayed[0]:
             return self.replayed[0][-1]
         for frame in reversed(self.frames):
-            if not is_library(frame.code.raw.co_filename):
-                return place_of(frame)
+            if (line := self._line_of(frame)) is not None:
+                return line
         return self.settings.call_site
 
     def site(self) -> Location | None:
@@ -127,8 +130,15 @@ class Context(Machine):
 
     def user_lines(self) -> tuple[Location, ...]:
         """Those that are running, outermost first."""
-        lines = [place_of(frame) for frame in self.frames if not is_library(frame.code.raw.co_filename)]
+        lines = filter(None, map(self._line_of, self.frames))
         return tuple(lines) if self.replayed is None else (*lines, *self.replayed[0])
+
+    def _line_of(self, frame: Frame) -> Location | None:
+        """None in a library. Each guard and each node asks this of many frames."""
+        key = frame.code, frame.index
+        if key not in self._lines:
+            self._lines[key] = None if is_library(frame.code.raw.co_filename) else place_of(frame)
+        return self._lines[key]
 
 
 class Part:

@@ -273,6 +273,7 @@ class Heap:
             return same
         return False
 
+    @transcribed
     def identity_matters(self, value: Any) -> None:
         """`value` is used as a key, so it must stay distinct from the other objects that are."""
         if (known := self.known.get(id(value))) and known.source.template is not None:

@@ -59,7 +59,8 @@ class Transcript:
         self.times_spoilt += self._consulted is None
 
     def ask(self, reader: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if self._consulted is not None:
+        is_about_own = type(args[1]) in (dict, set) and id(args[1]) not in self._trace.heap.known
+        if self._consulted is not None or is_about_own:  # the keys of the trace's own table raise their own questions
             return function(*args, **kwargs)
         trace, steps = self._trace, self._trace.steps
         consulted = self._consulted = []
@@ -90,7 +91,8 @@ class Transcript:
 def transcribed(function: Reader) -> Reader:
     """For a function that reads objects from outside, and that does no harm if it is called once more.
 
-    Its first argument is the trace, or a part of it. Its result is all that its caller learns.
+    Its first argument is the trace or a part of it, and its second what it reads.
+    Its result is all that its caller learns.
     """
 
     @functools.wraps(function)

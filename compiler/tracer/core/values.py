@@ -120,6 +120,7 @@ DICT_VIEWS = {
 }
 SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 
+_NUMPY_VALUES = (numpy.generic, numpy.dtype)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -131,9 +132,7 @@ def is_value(value: Any) -> bool:
 def _is_value_type(kind: type) -> bool:
     if kind.__module__ == "sys":
         return issubclass(kind, tuple)  # `version_info` and its like
-    return issubclass(kind, numpy.generic | numpy.dtype) or (
-        kind.__module__ in VALUE_MODULES and not issubclass(kind, type)
-    )
+    return issubclass(kind, _NUMPY_VALUES) or (kind.__module__ in VALUE_MODULES and not issubclass(kind, type))
 
 
 def is_singleton(value: Any) -> bool:

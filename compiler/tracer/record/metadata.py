@@ -59,7 +59,7 @@ class Metadata:
             return self._from_nothing(function, args, kwargs, modes)
         key = (function, modes, arguments_key((args, *kwargs.items()), _key))
         answer = self._answers.get(key)
-        if answer is not None and not (type(answer) is _View and self._fakes.shape_env is not None):
+        if answer is not None and not (type(answer) is _View and _has_symbols(tensors[0])):
             self._fakes.mode.draws += key in self._drawing
             return self._repeat(answer, tensors[0])
         versions = [tracing_fakes.version_of(tensor) for tensor in tensors]
@@ -111,9 +111,17 @@ def _describe(result: FakeTensor, tensors: Sequence[FakeTensor], written: list[b
         return None
     if result is first:
         return _InPlace if written[0] else _Same
-    if written[0] or result.dtype is not first.dtype or result.fake_mode.shape_env is not None:
+    if written[0] or result.dtype is not first.dtype or _has_symbols(first) or _has_symbols(result):
         return None
     return _View(Geometry.of(result), result.storage_offset() - first.storage_offset())  # type: ignore[arg-type]
+
+
+def _has_symbols(tensor: FakeTensor) -> bool:
+    """Making a view of its storage could then add a guard."""
+    if tensor.fake_mode.shape_env is None:
+        return False
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes())
+    return torch.SymInt in map(type, numbers)
 
 
 def _key(tensor: torch.Tensor) -> Hashable:

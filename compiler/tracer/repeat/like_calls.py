@@ -67,7 +67,7 @@ class LikeCalls(Part):
         if callee.loss > MOST_LOSS or (around := surroundings(trace)) is None:
             return Decline
         try:
-            arguments, varying = arguments_of(trace, frame)
+            arguments, varying, held = arguments_of(trace, frame)
         except Unrepeatable:
             callee.loss += LOSS_IF_UNLIKE
             return Decline
@@ -80,7 +80,7 @@ class LikeCalls(Part):
         callee.loss += LOSS_IF_UNLIKE if key in callee.replays else 1
         trace.transcript.open()
         mark, asked = Mark.of(trace.recorder), len(trace.transcript.questions)
-        start = Start(varying, list(frame.locals), frame.scope, len(trace.user_lines()), mark, asked)
+        start = Start(varying, held, frame.scope, len(trace.user_lines()), mark, asked)
         self.running.append(_Running(frame, len(trace.frames), callee, key, start, (around, *self._state())))
         return Decline
 

@@ -62,8 +62,8 @@ def surroundings(trace: RecordContext) -> Hashable:
     return recorder.modes, autocast, len(modes.inference_blocks), recorder.checkpoint is None, Classes.of(trace).edits
 
 
-def arguments_of(trace: RecordContext, frame: Frame) -> tuple[Hashable, list[Any]]:
-    """A key for the locals of a new frame, and those among them that may vary."""
+def arguments_of(trace: RecordContext, frame: Frame) -> tuple[Hashable, list[Any], list[Any]]:
+    """A key for the locals of a new frame, those among them that may vary, and all whose ids the key may hold."""
     varying: list[Any] = []
     places: dict[int, int] = {}
 
@@ -91,4 +91,4 @@ def arguments_of(trace: RecordContext, frame: Frame) -> tuple[Hashable, list[Any
     if code.co_flags & inspect.CO_VARKEYWORDS:
         slot = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
         values[slot] = tuple(values[slot].items())
-    return tuple([NULL if value is NULL else key(value) for value in values]), varying
+    return tuple([NULL if value is NULL else key(value) for value in values]), varying, values

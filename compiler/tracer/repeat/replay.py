@@ -11,7 +11,7 @@ from compiler.bytecode.instructions import NULL
 from compiler.bytecode.machine import Raised
 from compiler.guards.checks import same_constant
 from compiler.tracer.core.breaks import Break
-from compiler.tracer.core.heap import Known
+from compiler.tracer.core.heap import Heap, Known
 from compiler.tracer.core.transcript import Question
 from compiler.tracer.core.values import SEQUENCES, Decline, is_constant
 from compiler.tracer.intrinsics.modules import path_of
@@ -25,7 +25,7 @@ class Start(NamedTuple):
     """Where a call began."""
 
     arguments: list[Any]  # those that may vary
-    locals: list[Any]
+    held: list[Any]  # all of them, so that their ids stay their own
     scope: str
     depth: int  # how many of the user's lines led to it
     mark: Mark
@@ -45,12 +45,17 @@ class Replay:
         self._varying = {id(value): value for value in start.arguments}
         self._questions: list[Question] = []
         self._consulted: dict[Known, None] = {}
-        self._fixed = self._sort(trace.transcript.questions[start.questions :])
+        asked = trace.transcript.questions[start.questions :]
+        self._fixed = self._sort(asked)
+        # As keys, as in the memo of `named_modules`, objects that were distinct must be so again.
+        self._compares = any(question.reader is Heap.identity_matters for question in asked)
         self._likenesses = {key: likeness(trace, value) for key, value in self._varying.items()}
         self._steady = [(fake, likeness(trace, fake)) for fake in self._fixed.values() if type(fake) is FakeTensor]
         self._tensors = [value for value in (self._varying | self._fixed).values() if type(value) is FakeTensor]
         returned = [part for part in _parts(result) if not self._is_settled(part)]
         if not all(type(part) is FakeTensor and likeness(trace, part) for part in returned):
+            raise Unrepeatable
+        if type(result) is tuple and id(result) in trace.heap.known:  # a copy would be another object
             raise Unrepeatable
         if None in self._likenesses.values() or not all(like for _, like in self._steady) or self._is_stale():
             raise Unrepeatable
@@ -65,7 +70,8 @@ class Replay:
                 if any(id(known.value) in varying for known in question.consulted):
                     raise Unrepeatable
                 self._consulted.update(dict.fromkeys(question.consulted))
-                answer = question.answer
+                # A key of the trace's own table can be compared with a varying one.
+                answer = args[1] if reader is Heap.identity_matters else question.answer
                 is_listing = type(answer) in SEQUENCES and id(answer) not in trace.heap.known
                 parts = _reachable(answer if is_listing else [answer])
                 fixed.update((id(part), part) for part in parts if may_vary(trace, part))
@@ -117,6 +123,8 @@ class Replay:
             return Decline
         finally:
             trace.replayed = None
+        if self._compares and len(set(map(id, moved.values()))) < len(moved):
+            return Decline
         tensors = [moved[id(fake)] for fake in self._tensors]
         if not self._stencil.shares_memory_like(tensors):
             return Decline
