@@ -9,6 +9,7 @@ import torch
 
 # A turn runs its contender about this long. Its first call, which refills the caches, is not counted.
 TURN_SECONDS = 0.03
+LONG_SECONDS = 0.15  # in a longer call the caches count for little, so it is made once
 
 
 def seconds_of(call: Callable[[], object]) -> float:
@@ -20,12 +21,23 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def by_turns(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """The median time of each call, over whole rounds of every order."""
-    repeats = {name: max(1, round(TURN_SECONDS / min(map(seconds_of, [call] * 3)))) for name, call in calls.items()}
+    """The median time of each call, over whole rounds in which each has had every place in the order."""
+    usual = {name: _usual_seconds(call) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
+    first, *others = calls
     deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        for name in itertools.chain.from_iterable(itertools.permutations(calls)):
-            seconds_of(calls[name])
-            times[name] += [seconds_of(calls[name]) for _ in range(min(repeats[name], 1000))]
+    for rest in itertools.cycle(itertools.permutations(others)):
+        order = [first, *rest]
+        for name in (each for start in range(len(order)) for each in order[start:] + order[:start]):
+            if usual[name] < LONG_SECONDS:
+                seconds_of(calls[name])
+            repeats = min(max(1, round(TURN_SECONDS / usual[name])), 1000)
+            times[name] += [seconds_of(calls[name]) for _ in range(repeats)]
+        if time.perf_counter() >= deadline:
+            break
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _usual_seconds(call: Callable[[], object]) -> float:
+    times = [seconds_of(call), seconds_of(call)]  # the first may compile
+    return min(times) if min(times) >= LONG_SECONDS else min(*times, seconds_of(call))
