@@ -6,6 +6,7 @@ kernel on every machine.
 
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -46,8 +47,10 @@ class Recipe:
     inputs: dict[str, Input] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # each gives the next value of x
 
-    def function(self) -> Callable:
+    def function(self, in_float64: bool = False) -> Callable:
         body = "".join(f"    x = {line}\n" for line in self.lines)
+        if in_float64:
+            body = re.sub(r"\.float\(\)|\.to\(torch\.\w+\)", ".double()", body)
         scope = {"torch": torch, "F": F}
         exec(f"def kernel_{self.seed}({', '.join(self.inputs)}):\n{body}    return x\n", scope)
         return scope[f"kernel_{self.seed}"]  # type: ignore[return-value]

@@ -15,6 +15,7 @@ from benchmarks.cases import Case
 from benchmarks.kernel_recipes import Recipe, draw
 from benchmarks.tables import Table
 from benchmarks.turns import by_turns
+from tests.agreement import assert_agrees
 
 SEEDS = range(200)
 SECONDS = 0.2  # for each kernel
@@ -26,7 +27,8 @@ def checked(recipe: Recipe, device: str = "cpu") -> tuple[Case, Callable]:
     """The kernel, and our compilation of it, which agrees with eager."""
     case = Case(f"kernel_{recipe.seed}", recipe.function(), recipe.arguments(device))
     function = peers.ours(case, dynamic=False)
-    case.check(function)
+    wide = (each.double() if each.is_floating_point() else each for each in case.args)
+    assert_agrees(function(*case.args), case.function(*case.args), lambda: recipe.function(in_float64=True)(*wide))
     report = compiler.report(function)
     assert report.table("graphs") and not report.table("uncompiled"), f"not compiled: {recipe}"
     return case, function

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import compiler
 from compiler.loops import expr as ops
 from compiler.loops.evaluate import evaluate
 from compiler.loops.index import dense_strides, product
@@ -122,3 +123,11 @@ def test_composite_ops_are_kept_whole():
     aten = torch.ops.aten
     assert all(map(has_lowering, (aten._softmax.default, aten.native_layer_norm_backward.default, aten.gelu.default)))
     assert not has_lowering(aten.linalg_inv_ex.default) and not has_lowering(len)
+
+
+def test_a_norm_over_three_close_values_has_the_best_mean_that_a_float_holds():
+    x = torch.randn(2000, 1) + torch.randn(2000, 3) / 100
+    fast = compiler.compile(lambda x: torch.native_layer_norm(x, (3,), None, None, 1e-5)[1], fullgraph=True)
+    is_far_from_zero = x[:, 0].abs() > 0.5
+    assert torch.equal(fast(x)[is_far_from_zero], x.double().mean(1, keepdim=True).float()[is_far_from_zero])
+    assert compiler.report(fast).table("kernels")

@@ -7,7 +7,7 @@ import torch
 
 from compiler.codegen.cpp.keep import column_values, row_values
 from compiler.codegen.cpp.nest import STREAMED_POINTS, WIDEST_STRIP, Nest
-from compiler.codegen.cpp.vectorise import offset_of
+from compiler.codegen.cpp.vectorise import crowds_a_set, offset_of
 from compiler.loops.expr import Expr, reads
 from compiler.loops.index import Size, hint, product, stride_along
 from compiler.schedule.cost import own_cost
@@ -19,9 +19,7 @@ LINE_ELEMENTS = 16
 FEWEST_ROWS_IN_A_PART = 64
 PART_COUNTS = (64, 32, 16, 8, 4)
 FEWEST_SHARED_POINTS = 1 << 15
-# The rows of a band are read side by side while the next band is fetched. Rows that are a multiple of this many bytes
-# apart share one or two sets of L1, of eight lines each.
-SAME_SET_BYTES = 2048
+# The rows of a band are read side by side while the next band is fetched, and must all stay in L1.
 SHORTEST_BAND, LONGEST_BAND = 4, 8
 # In a band, what depends on the row alone is computed again for each vector.
 MOST_REPEATED_COST = 8
@@ -154,7 +152,7 @@ class Columns(Nest):
                 loops.enter_context(self._loop(inner[-1], "low", "high", is_unrolled))
             with self._keeping(kept, sweep):
                 self._step(sweep, names)
-            if sweep is self._kernel.sweeps[0]:
+            if self._kernel.points >= STREAMED_POINTS:
                 self._prefetch_rows(sweep, max(band, SHORTEST_BAND))
 
     @property
@@ -165,8 +163,8 @@ class Columns(Nest):
         if kernel.scatters or sum(map(own_cost, per_row)) > MOST_REPEATED_COST:
             return 1
         streams = [load for load in kernel.loads if {axis, kernel.inner[-1]} <= load.axes]
-        steps = (hint(stride_along(offset_of(load), kernel.inner[-1]) or 1) * load.dtype.itemsize for load in streams)
-        return SHORTEST_BAND if len(streams) > 1 or any(step % SAME_SET_BYTES == 0 for step in steps) else LONGEST_BAND
+        is_crowded = len(streams) > 1 or any(crowds_a_set(load, kernel.inner[-1]) for load in streams)
+        return SHORTEST_BAND if is_crowded else LONGEST_BAND
 
     @contextmanager
     def _in_registers(self, names: dict[Accumulator, str]) -> Iterator[dict[Accumulator, str]]:
@@ -185,10 +183,9 @@ class Columns(Nest):
 
     def _prefetch_rows(self, sweep: Sweep, ahead: int) -> None:
         """The hardware follows a stream too late for the short piece of each row that lies in the strip."""
-        if self._kernel.points < STREAMED_POINTS:
-            return
-        for load in reads(sweep.values):
-            (offset,) = load.detail.coords
+        loads = reads(sweep.values) if sweep is self._kernel.sweeps[0] else []
+        streams = [(load.detail.source, offset_of(load)) for load in loads if not load.children]
+        for buffer, offset in streams + [(store.buffer, store.offset) for store in sweep.stores]:
             step = stride_along(offset, self._kernel.inner[-1])
-            if not load.children and step not in (0, None) and stride_along(offset, self._vector_axis) == 1:
-                self._prefetch(load.detail.source, offset + step * ahead)
+            if step not in (0, None) and stride_along(offset, self._vector_axis) == 1:
+                self._prefetch(buffer, offset + step * ahead)

@@ -51,17 +51,20 @@ def fresh_reads(sweep: Sweep, kept: Collection[Expr]) -> list[Expr]:
     return [expr for expr in _down_to(sweep.values, kept.__contains__) if expr.op == "read" and expr not in kept]
 
 
-def busiest_later_sweep(kernel: Kernel) -> Sweep | None:
-    """The sweep after the first that has the most arithmetic of its own, if a row is short enough to stay cached."""
-    if len(kernel.sweeps) < 2 or hint(product(each.extent for each in kernel.inner)) > LONGEST_KEPT_ROW:
+def busiest_sweep(kernel: Kernel) -> Sweep | None:
+    """The sweep that has most time to fetch the next row, if rows are short enough to stay cached.
+
+    The first has its own row to read, so it counts only if an elementary function or a division holds it up.
+    """
+    if hint(product(each.extent for each in kernel.inner)) > LONGEST_KEPT_ROW:
         return None
-    seen = set(ops.walk(kernel.sweeps[0].values))
-    costs = {}
-    for sweep in kernel.sweeps[1:]:
+    seen, costs = set[Expr](), {}
+    for sweep in kernel.sweeps:
         fresh = [expr for expr in ops.walk(sweep.values) if expr not in seen and not expr.axes.isdisjoint(kernel.inner)]
-        costs[sweep] = sum(map(own_cost, fresh))
+        if seen or any(own_cost(expr) > WORTH_KEEPING for expr in fresh):
+            costs[sweep] = sum(map(own_cost, fresh))
         seen.update(fresh)
-    return max(costs, key=costs.__getitem__)
+    return max(costs, key=costs.__getitem__, default=None)
 
 
 def column_values(kernel: Kernel, sweep: Sweep, axis: Axis) -> list[Expr]:

@@ -22,7 +22,7 @@ SMALLEST_FILE = 3000
 _OPTIONAL_HEADERS = {
     "elementary.h": re.compile(r"ce::"),
     "reduce.h": re.compile(r"Totals?<|RowSum<|Extreme<|Row<|Team "),
-    "strided.h": re.compile(r"Tile<|gather<|_strided|_apart|_alternate|_backwards"),
+    "strided.h": re.compile(r"Tile<|gather<|load_at<|_strided|_apart|_alternate|_backwards"),
     "transpose.h": re.compile(r"Tile<"),
 }
 _SUBJECT_OF_LINE = re.compile(r"\s*(?:const \w+ (t\d+) =|(\w+)(?:\[.*?\])?\.add\()")

@@ -42,7 +42,7 @@ MOST_UNROLLED_COLUMNS = 4  # so few stay in registers, which took a fifth off a 
 FEWEST_UNROLLED_TURNS = 8
 MOST_UNROLLED_COST = 10  # so short a body spends a third of its time on the loop around it
 LONGEST_UNSHARED_BYTES = 128  # two cache lines
-STREAMED_POINTS = 1 << 19  # the data of a kernel this large outgrows L2, and is prefetched
+STREAMED_POINTS = 1 << 17  # the data of a kernel this large is seldom in L2, and is prefetched
 
 
 class Nest(ABC):
@@ -147,8 +147,7 @@ class Nest(ABC):
             if isinstance(access, Expr):
                 self._blocks.line(f"{name}.read({transfer(access)});")
         columns = {access: f"{name}[{_times(step, column_gap(access, across))}]" for access, name in tiles.items()}
-        is_unrolled = is_whole and steps <= MOST_UNROLLED_COLUMNS and self._kernel.points >= FEWEST_UNROLLED_POINTS
-        with self._loop(across, low, high, is_unrolled) as block:
+        with self._loop(across, low, high, self._is_worth_writing_out(across)) as block:
             block.known |= {access: column for access, column in columns.items() if isinstance(access, Expr)}
             values.tile_columns = {access: column for access, column in columns.items() if isinstance(access, Store)}
             yield
@@ -325,12 +324,18 @@ class Nest(ABC):
     def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
         with ExitStack() as blocks:
             for axis in axes:
-                blocks.enter_context(self._loop(axis, "0", self._values.index(axis.extent)))
+                is_unrolled = self._plan.axis is None and axis is axes[-1] and self._is_worth_writing_out(axis)
+                blocks.enter_context(self._loop(axis, "0", self._values.index(axis.extent), is_unrolled))
             yield
 
     def _loop(self, axis: Axis, start: str, stop: str, is_unrolled: bool = False) -> AbstractContextManager[Block]:
         opening = f"for (i64 {axis} = {start}; {axis} < {stop}; ++{axis}) {{"
         return self._blocks.nested("CE_UNROLLED " * is_unrolled + opening, [axis])
+
+    def _is_worth_writing_out(self, axis: Axis) -> bool:
+        is_innermost = axis in self._kernel.inner or not self._kernel.inner
+        is_short = never_negative(MOST_UNROLLED_COLUMNS - axis.extent)
+        return is_innermost and is_short and self._kernel.points >= FEWEST_UNROLLED_POINTS
 
     def _is_worth_unrolling(self, values: Sequence[Expr], axis: Axis | None) -> bool:
         """Whether a loop over `axis` that computes these values has a very short body."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from compiler.codegen.cpp.keep import busiest_later_sweep, row_values
+from compiler.codegen.cpp.keep import busiest_sweep, row_values
 from compiler.codegen.cpp.nest import LONGEST_PLAIN_SUM, Nest
 from compiler.loops.index import never_negative, product, stride_along
 from compiler.schedule.kernel import Accumulator
@@ -15,7 +15,7 @@ class Rows(Nest):
         kernel, axis = self._kernel, self._plan.axis
         steps = product(self._steps(each, self._plan.lanes if each is axis else 1) for each in kernel.inner)
         kept = self._declare_rows(row_values(kernel, axis) if self._keeps_rows else {}, steps)
-        busiest = busiest_later_sweep(kernel) if axis and kernel.outer else None
+        busiest = busiest_sweep(kernel) if axis and kernel.outer else None
         with self._tasks(self._others):
             for sweep in kernel.sweeps:
                 names = self._start(sweep, "")

@@ -12,7 +12,14 @@ from compiler.codegen.cpp.operations import Form, bare, operation
 from compiler.codegen.cpp.rounding import for_storing
 from compiler.codegen.cpp.template import float_slot, size_slot
 from compiler.codegen.cpp.types import literal, scalar_type, vector_type
-from compiler.codegen.cpp.vectorise import SHORT_STRIDES, Vectorisation, is_worth_shuffling, split_by, suits_int32_lanes
+from compiler.codegen.cpp.vectorise import (
+    SHORT_STRIDES,
+    Vectorisation,
+    is_scattered,
+    is_worth_shuffling,
+    split_by,
+    suits_int32_lanes,
+)
 from compiler.loops import expr as ops
 from compiler.loops.build import combined
 from compiler.loops.expr import Expr, Real
@@ -218,6 +225,8 @@ class Values:
             function = f"load_backwards<{kind}>" if stride == -1 else f"load_strided<{kind}, {stride}>"
             return f"{function}({pointer} + {self.index(offset)}, {self._live(mask or ops.TRUE)})"
         shared, own = split_by(offset, self._plan.axis)
+        if stride is None and suits_int32_lanes(own) and is_scattered(own) and not mask:
+            return f"load_at<{kind}>({pointer} + {self.index(shared)}, {self._lane_indices(own)}{self._tail})"
         if stride is None and suits_int32_lanes(own):
             arguments = f"{self._lane_indices(own)}, {self._live(mask or ops.TRUE)}"
             return f"gather<{kind}>({pointer} + {self.index(shared)}, {arguments})"

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler.codegen.cpp.rounding import vector_ops
-from compiler.loops.expr import ELEMENTARY, TRUE, Expr
+from compiler.loops.expr import COMPARISONS, ELEMENTARY, TRUE, Expr, reads
 from compiler.loops.index import (
     Apply,
     Axis,
+    Indirect,
     Size,
     atoms_of,
     axes_of,
@@ -19,18 +20,25 @@ from compiler.loops.index import (
     stride_along,
     terms_of,
 )
+from compiler.loops.program import Input
 from compiler.schedule.kernel import Kernel, Store
 
 # Costs in vector adds, as in `schedule.cost`.
 GATHER_COST_PER_LANE = 2
+SCATTERED_COST_PER_LANE = 6  # its index is clamped, and leaves a vector too
+NEARBY_COST = 4  # testing whether the lanes of a gather lie close together
 SHUFFLE_COST = 3  # for each vector of memory that a short stride covers
 TRANSPOSE_COST = 6  # for each column of a tile: two shuffles, and its share of the loads and stores
 TAIL_COST = 2  # a masked load or store, beyond a plain one
 FOLD_COST = 12  # combining the lanes of an accumulator, a chain that little overlaps
+BRANCH_COST = 12  # a choice between two scalars, which is often predicted wrongly
 RUNNING_COST = 6  # each step of a scan widens its vector, and narrows the total
 SCALAR_MATH_FACTOR = 2  # an elementary function of one value is a chain that nothing overlaps
 # Up to here, loading all that lies between and picking from it beats a masked load for each lane.
 SHORT_STRIDES = range(2, 9)
+# Addresses a multiple of this apart share one or two sets of L1, of eight lines each.
+SAME_SET_BYTES = 2048
+CROWDED_FACTOR = 3
 TILE_GROUP = 4  # the columns that a tile moves at once
 TILE_STEPS = 16  # a cache line of floats
 LONGEST_WHOLE_TILE = 32
@@ -84,7 +92,9 @@ def vectorise(kernel: Kernel, vector_bytes: int, variant: Variant) -> Vectorisat
 def choices(kernel: Kernel, vector_bytes: int) -> list[Vectorisation]:
     accesses: list[Expr | Store] = [*kernel.loads, *kernel.all_stores]
     adjacent = [axis for axis in kernel.outer[:-2] if 1 in (stride_along(offset_of(each), axis) for each in accesses)]
-    candidates = [*(() if _is_scan(kernel) else kernel.inner[-1:]), *kernel.outer[::-1][:2], *adjacent]
+    has_short_rows = not kernel.scatters and any(hint(axis.extent) in SHORT_STRIDES for axis in kernel.inner[-1:])
+    inner = () if _is_scan(kernel) else kernel.inner[::-1][: 1 + has_short_rows]
+    candidates = [*inner, *kernel.outer[::-1][:2], *adjacent]
     if kernel.scatters:  # lanes must not land on one element
         candidates = [axis for axis in candidates if stride_along(kernel.all_stores[0].offset, axis) == 1]
     return [*(choice for axis in candidates for choice in _along(axis, kernel, vector_bytes)), Vectorisation(None)]
@@ -141,6 +151,20 @@ def suits_int32_lanes(index: Size) -> bool:
     return fits_int32(index)
 
 
+def is_scattered(index: Size) -> bool:
+    """Whether it comes from the caller's data. One that the graph computes tends to move little between lanes."""
+    values = [atom.value for atom in atoms_of(index) if isinstance(atom, Indirect)]
+    given = (read for read in reads(values) if isinstance(read.detail.source.array.definition, Input))
+    return any(not read.dtype.is_floating_point for read in given)
+
+
+def crowds_a_set(access: Expr | Store, axis: Axis) -> bool:
+    """Whether its elements along `axis` compete for the same few lines of L1."""
+    dtype = access.buffer.dtype if isinstance(access, Store) else access.dtype
+    step = hint(stride_along(offset_of(access), axis) or 0) * dtype.itemsize
+    return step != 0 and step % SAME_SET_BYTES == 0
+
+
 def column_gap(access: Expr | Store, across: Axis) -> int:
     """How many columns of its tile an access moves on in one turn."""
     gap = stride_along(offset_of(access), across)
@@ -184,9 +208,16 @@ def _direct_cost(access: Expr | Store, axis: Axis, lanes: int) -> float:
         return SHUFFLE_COST + 1
     if is_read and stride is not None and is_worth_shuffling(stride, lanes):
         return SHUFFLE_COST * hint(stride)
-    if is_read and stride is None and suits_int32_lanes(split_by(offset_of(access), axis)[1]):
-        return lanes
-    return GATHER_COST_PER_LANE * lanes
+    if stride is None and is_scattered(own := split_by(offset_of(access), axis)[1]):
+        return SCATTERED_COST_PER_LANE * lanes
+    if is_read and stride is None and suits_int32_lanes(own):
+        return lanes + NEARBY_COST
+    return GATHER_COST_PER_LANE * lanes * (CROWDED_FACTOR if crowds_a_set(access, axis) else 1)
+
+
+def _may_branch_on_data(expr: Expr) -> bool:
+    is_test_of_data = expr.op == "where" and expr.args[0].op in (*COMPARISONS, "read")
+    return expr.dtype.is_floating_point and (is_test_of_data or expr.op in ("minimum", "maximum"))
 
 
 def _loops(choice: Vectorisation, kernel: Kernel) -> list[Axis]:
@@ -215,7 +246,7 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
         if choice.tile_axis and access in choice.tiled:
             return _tile_cost(access, choice.tile_axis)
         if axis is None or axis not in axes_of(offset_of(access)):
-            return 1
+            return 1 + is_scattered(offset_of(access))
         if choice.pair_axis and isinstance(access, Store):
             return SHUFFLE_COST
         return _direct_cost(access, axis, lanes) + (TAIL_COST / vectors if has_masked_tail else 0)
@@ -228,6 +259,8 @@ def _cost(choice: Vectorisation, kernel: Kernel) -> float:
             each = moving(expr)
         elif expr.op in ELEMENTARY and axis not in expr.axes:
             each *= SCALAR_MATH_FACTOR
+        elif axis not in expr.axes and _may_branch_on_data(expr):
+            each = BRANCH_COST
         elif expr.indices and axis is not None and stride_along(expr.indices[0], axis) is None:
             each = lanes / 2 if suits_int32_lanes(expr.indices[0]) else GATHER_COST_PER_LANE * lanes
         total += each * evaluations(expr.axes)

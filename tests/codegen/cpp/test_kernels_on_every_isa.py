@@ -59,6 +59,15 @@ def test_gathers_and_scatters_with_repeated_indices():
     compile_and_compare(function, torch.randn(9, 37), torch.tensor([8, 0, 8, 3]), torch.randint(37, (9, 20)))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_gathers_at_the_callers_indices_feed_arithmetic(dtype):
+    def function(table, halves, places):
+        return table[:, places].tanh(), halves[1, places].exp(), table[places % 5, places].sin().sum()
+
+    inputs = torch.randn(5, 300), torch.randn(2, 300).half(), torch.randint(-300, 300, (43,), dtype=dtype)
+    assert any("load_at<" in row["source"] for row in compile_and_compare(function, *inputs).table("kernels"))
+
+
 def test_half_precision_rounds_exactly_as_eager_does():
     every_half = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
     floats = torch.randint(-(2**31), 2**31, (20011,), dtype=torch.int32).view(torch.float32)

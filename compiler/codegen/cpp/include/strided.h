@@ -14,16 +14,18 @@ struct LowHalves { static constexpr int at(int k, int n) { return k / 2 + k % 2 
 struct HighHalves { static constexpr int at(int k, int n) { return n / 2 + k / 2 + k % 2 * n; } };
 struct Backwards { static constexpr int at(int k, int n) { return n - 1 - k; } };
 
+// p[offsets[lane]]. The lanes past the first `lanes` repeat the first.
+template <class V, int... L, class T> CE_HELPER V load_at(const T* p, Mask<V> offsets, int lanes = width<V>) {
+  if constexpr (sizeof...(L) < width<V>) return load_at<V, L..., sizeof...(L)>(p, offsets, lanes);
+  else return unpack<V, T>(Packed<T, V>{((const typename Stored<T>::lane*)p)[L < lanes ? offsets[L] : offsets[0]]...});
+}
+
 // One lane at a time. A lane that is off reads a zero of its own, so that the loop has no branch.
 template <class V, class T> __attribute__((noinline)) V load_each(const T* p, Mask<V> offsets, Mask<V> mask) {
   typedef typename Stored<T>::lane Element;
   static constexpr Element zero = 0;
+  if (!any(~mask)) return load_at<V>(p, offsets);
   Packed<T, V> packed;
-  if (!any(~mask)) {
-#pragma GCC unroll 16
-    for (int lane = 0; lane < width<V>; ++lane) packed[lane] = ((const Element*)p)[offsets[lane]];
-    return unpack<V, T>(packed);
-  }
 #pragma GCC unroll 16
   for (int lane = 0; lane < width<V>; ++lane) packed[lane] = *(mask[lane] ? (const Element*)p + offsets[lane] : &zero);
   return unpack<V, T>(packed);
