@@ -99,7 +99,7 @@ def _widening_matmul(plan: RoutinePlan, node: fx.Node, arguments: dict[str, Any]
     if value.dtype in plan.native and not _at_most(value.shape[-2], MOST_ROWS_AGAINST_NATIVE):
         return
     arguments |= {"left": Use(left, "matrix"), "right": Use(weight.node, "matrix"), "transposed": weight.transposed}
-    routine = WideningMatmul("widening_matmul", node.target)
+    routine = WideningMatmul("widening_matmul", node.target, element=weight.node.meta["val"].dtype)
     plan.nodes[node] = Request(routine, node, arguments, tuple(range(value.dim())))
     if weight.conversion:
         plan.conversions[node] = weight.conversion
@@ -255,7 +255,8 @@ def _shared_heads(key: fx.Node, value: fx.Node, stored: Collection[str]) -> dict
 def _attention_routine(plan: RoutinePlan, node: fx.Node, given: dict[str, Any]) -> Attention | None:
     query, is_backward = given["query"].meta["val"], "grad_out" in given
     if _at_most(query.shape[2], FEWEST_QUERIES - 1):
-        return None if is_backward or given["is_causal"] else Attention("thin_attention", node.target)
+        thin = Attention("thin_attention", node.target, element=query.dtype)
+        return None if is_backward or given["is_causal"] else thin
     if query.dtype in plan.native:
         return None
     return Attention("attention_backward" if is_backward else "attention", node.target)

@@ -54,7 +54,7 @@ class RoutinePlan:
     @property
     def functions(self) -> list[str]:
         parts = (part for each in self.nodes.values() for part in (each if isinstance(each, list) else [each]))
-        return list(dict.fromkeys(part.routine.function for part in parts if isinstance(part, Request)))
+        return list(dict.fromkeys(part.routine.build for part in parts if isinstance(part, Request)))
 
     def add_product(
         self, routine: Routine, node: fx.Node, arguments: dict[str, Any], order: Order, channel_dim: int

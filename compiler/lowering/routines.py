@@ -31,9 +31,10 @@ ELEMENTS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 class Routine:
     """Calling one runs its twin on ATen, which is its specification."""
 
-    function: str  # `ce_<function>`, defined by the header of that name
+    function: str  # defined by the header of that name
     replaces: Any  # the ATen op, which is what reports call it
     spared_bytes: tuple[int, ...] = ()  # for each node that a call absorbs, the size of the value before it
+    element: torch.dtype | None = None  # if it is built for one type of element at a time, which is quicker
 
     __call__: ClassVar[Callable[..., Any]]
 
@@ -41,8 +42,17 @@ class Routine:
         return str(self.replaces)
 
     @property
+    def build(self) -> str:
+        """The name of its library, whose C function is `ce_<build>`."""
+        return build_name(self.function, self.element)
+
+    @property
     def reason(self) -> str:
         return f"{_DESCRIPTIONS[self.function]} runs in our own tuned routine, {self.function}"
+
+
+def build_name(function: str, element: torch.dtype | None) -> str:
+    return function if element is None else f"{function}_{str(element).removeprefix('torch.')}"
 
 
 class Matmul(Routine):

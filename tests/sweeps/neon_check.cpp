@@ -68,7 +68,10 @@ void check_widening(const char* name, ce::Element real, ce::Element weight, long
   const long down = transposed ? 1 : n, across = transposed ? k : 1;
   const ce::BatchOfMatrices output{(char*)c.data(), 0, n, 1, real}, weights{right.data(), 0, down, across, weight};
   const ce::WideningArguments of{{1, m, k, n, output, {left.data(), 0, k, 1, real}, weights}};
-  double worst = ce_widening_matmul(&of);
+  const auto routine = weight == ce::int8      ? ce_widening_matmul_int8
+                       : weight == ce::float16 ? ce_widening_matmul_float16
+                                               : ce_widening_matmul_bfloat16;
+  double worst = routine(&of);
   for (long i = 0; i < m * n; ++i) {
     double sum = 0;
     for (long j = 0; j < k; ++j) sum += a[i / n * k + j] * b[j * down + i % n * across];
@@ -101,13 +104,14 @@ void check_convolution(const char* name, int (*routine)(const ce::ConvolutionArg
   report(name, worst, 2e-5);
 }
 
-void check_attention(const char* name, int (*routine)(const ce::AttentionArguments*), long queries, long keys) {
+template <class Routine>
+void check_attention(const char* name, Routine routine, long queries, long keys) {
   const long size = 21;
   Floats q = random_floats(queries * size), k = random_floats(keys * size), v = random_floats(k.size());
   Floats y(q.size()), logsumexps(queries);
   const auto head = [&](Floats& x) { return ce::Heads{(char*)x.data(), 0, 0, size, 1}; };
-  const ce::AttentionArguments of{
-      1, 1, 1, queries, keys, size, size, keys, head(q), head(k), head(v), head(y), logsumexps.data(), {0, 0, 1}, {}, 0, 1};
+  const ce::AttentionArguments of{1, 1, 1, queries, keys, size, size, keys, head(q), head(k), head(v), head(y),
+                                  logsumexps.data(), {0, 0, 1}, {}, 0, 1};
   double worst = routine(&of);
   for (long i = 0; i < queries * size; ++i) {
     double sum = 0, total = 0;
@@ -147,7 +151,7 @@ int main() {
     }
   }
   check_attention("attention", ce_attention, 45, 300);
-  check_attention("one query", ce_thin_attention, 1, 300);
+  check_attention("one query", ce_thin_attention_float32, 1, 300);
   check_convolution("convolution", ce_convolution, 2, 13);
   check_convolution("winograd", ce_convolution, 2, 19);
   check_convolution("depthwise", depthwise_alone, 19, 1);

@@ -14,8 +14,10 @@ from compiler.codegen.routines.sources import routine_source
 
 
 def main():
-    products = "matmul", "thin_matmul", "widening_matmul", "convolution", "depthwise", "depthwise_gradient"
-    routines = routine_source("elementary", *products, "attention", "thin_attention", "attention_backward")
+    products = "matmul", "thin_matmul", "convolution", "depthwise", "depthwise_gradient"
+    attentions = "attention", "thin_attention_float32", "attention_backward"
+    widening = (f"widening_matmul_{element}" for element in ("bfloat16", "float16", "int8"))
+    routines = routine_source("elementary", *products, *attentions, *widening)
     source = "#include <stdlib.h>\n" + routines + Path(__file__).with_suffix(".cpp").read_text()
     compiler = shlex.split(os.environ.get("CROSS_CXX", "aarch64-linux-gnu-g++"))
     flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-static"]

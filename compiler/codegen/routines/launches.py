@@ -39,7 +39,7 @@ def routine_launches(schedule: Schedule, isa: Isa) -> dict[Step, Launch]:
             }
             results = [result.whole for result in step.results]
             words = _WORDS[type(routine)](given | {"panels": prepacker.pack_weight_of(step)}, *results)
-            launches[step] = Launch(f"ce_{routine.function}", tuple(words), step)
+            launches[step] = Launch(f"ce_{routine.build}", tuple(words), step)
     return launches
 
 

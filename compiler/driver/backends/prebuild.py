@@ -11,6 +11,7 @@ import torch
 from compiler.codegen.routines.builds import natively_multiplied, routines_are_used, start_routines
 from compiler.driver.backends.protocol import OpObserver
 from compiler.lowering.choose_routines import FEWEST_QUERIES, MOST_DOT_ROWS, depthwise_function
+from compiler.lowering.routines import build_name
 from compiler.lowering.widening import HALF_DTYPES
 from compiler.runtime.host import Value
 from compiler.toolchain.cpp import find_compiler, usable_cores
@@ -38,6 +39,10 @@ def _for_matmul(args: Sequence[Value], result: torch.Tensor) -> list[str]:
     return [] if rows is not None and rows <= MOST_DOT_ROWS else ["matmul"]
 
 
+def _for_half_matmul(args: Sequence[Value], result: torch.Tensor) -> list[str]:
+    return [build_name("widening_matmul", result.dtype)]
+
+
 def _for_convolution(args: Sequence[Value], result: torch.Tensor) -> list[str]:
     if result.dtype in natively_multiplied():
         return []
@@ -54,7 +59,7 @@ def _for_attention(args: Sequence[Value], result: torch.Tensor) -> list[str]:
     if result.requires_grad:
         return []
     if type(queries) is int and queries < FEWEST_QUERIES:
-        return ["thin_attention"]
+        return [build_name("thin_attention", result.dtype)]
     return [] if result.dtype in natively_multiplied() else ["attention"]
 
 
@@ -65,5 +70,5 @@ _FLOAT32_GUESSES: dict[str, _Guess] = {
     **dict.fromkeys(("conv1d", "conv2d"), _for_convolution),
     "scaled_dot_product_attention": _for_attention,
 }
-_HALF_GUESSES = _FLOAT32_GUESSES | dict.fromkeys(_PRODUCTS, lambda args, result: ["widening_matmul"])
+_HALF_GUESSES = _FLOAT32_GUESSES | dict.fromkeys(_PRODUCTS, _for_half_matmul)
 _GUESSES = {torch.float32: _FLOAT32_GUESSES} | dict.fromkeys(HALF_DTYPES, _HALF_GUESSES)

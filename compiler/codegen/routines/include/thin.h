@@ -143,12 +143,9 @@ CE_OUT_OF_LINE void add_widened_rows(float* sums, long stride, Matrix left, long
 using ThinProduct = void (*)(float* sums, long stride, Matrix left, long rows, TypedMatrix right, long depth,
                              long columns);
 
-// The element is of half precision, or else `other`.
-template <Element other>
-CE_INLINE ThinProduct thin_product_for(Element element, bool by_dots) {
-  if (element == bfloat16) return by_dots ? dot_all_widened<bfloat16> : add_widened_rows<bfloat16>;
-  if (element == float16) return by_dots ? dot_all_widened<float16> : add_widened_rows<float16>;
-  return by_dots ? dot_all_widened<other> : add_widened_rows<other>;
+template <Element element>
+CE_INLINE ThinProduct thin_product_for(bool by_dots) {
+  return by_dots ? dot_all_widened<element> : add_widened_rows<element>;
 }
 
 }  // namespace ce

@@ -31,13 +31,13 @@ CE_INLINE Found exponentiate_row(float* scores, const float* mask, long keys, fl
 
 // A task is a few queries that share a key head, against one piece of the keys. Long rows of keys are cut into pieces,
 // so that a few heads give work to many threads. The shape alone fixes them.
+template <Element element>
 struct ThinAttention : AttentionArguments {
   static constexpr long longest_piece = 256;
   long used = min(keys, value_rows), pieces = max(1, ceil_div(used, longest_piece));
   long shared_rows = heads / key_heads * queries, groups = ceil_div(shared_rows, dotted_rows);
   long key_stride = round_up(key_size, lanes), value_stride = round_up(value_size, lanes);
   long result_floats = dotted_rows * value_stride + 16;  // a row of sums for each query, and then each one's Found
-  ThinProduct dot = thin_product_for<float32>(key.element, true), add = thin_product_for<float32>(value.element, false);
 
   struct Group {
     long batch, key_head;
@@ -68,14 +68,15 @@ struct ThinAttention : AttentionArguments {
     clear(scores, added - scores), clear(result, count * value_stride);
     for (long r = 0; r < count; ++r) row_of(query, group, r).widen(widened + r * key_stride, 0, 1, key_size);
     const TypedMatrix some_keys = key.of(group.batch, group.key_head).from(own.begin, 0).transposed();
-    dot(scores, stride, {widened, key_stride, 1}, count, some_keys, key_size, length);
+    dot_all_widened<element>(scores, stride, {widened, key_stride, 1}, count, some_keys, key_size, length);
     for (long r = 0; r < count; ++r) {
       if (mask.data) row_of(mask, group, r).from(0, own.begin).widen(added, 0, 1, length);
       found_in(result)[r] = exponentiate_row(scores + r * stride, mask.data ? added : nullptr, length, scale());
     }
     for (long k = 0; k < length; k += most_added_terms) {
       const TypedMatrix values = value.of(group.batch, group.key_head).from(own.begin + k, 0);
-      add(sums, value_stride, {scores + k, stride, 1}, count, values, min(most_added_terms, length - k), value_size);
+      const long terms = min(most_added_terms, length - k);
+      add_widened_rows<element>(sums, value_stride, {scores + k, stride, 1}, count, values, terms, value_size);
       carry_over(result, sums, count * value_stride);
     }
   }
@@ -105,19 +106,18 @@ struct ThinAttention : AttentionArguments {
   }
 };
 
-}  // namespace ce
-
-extern "C" int ce_thin_attention(const ce::AttentionArguments* arguments) {
-  using namespace ce;
-  if (arguments->batches == 0 || arguments->heads == 0) return done;
-  const ThinAttention of{*arguments};
+template <Element element>
+CE_INLINE Status thin_attention(const void* arguments) {
+  const AttentionArguments& given = *(const AttentionArguments*)arguments;
+  if (given.batches == 0 || given.heads == 0) return done;
+  const ThinAttention<element> of{given};
   const long groups = of.batches * of.key_heads * of.groups, pieces = of.pieces, size = of.result_floats;
   const Scratch shared(pieces > 1 ? groups * pieces * size : 0, Scratch::shared_slot);
   if (!shared.data()) return out_of_memory;
   const auto work = [&](int thread, int threads, float* scratch) {
     const Range tasks = share(groups * pieces, thread, threads);
     for (long task = tasks.begin; task < tasks.end; ++task) {
-      const ThinAttention::Group group = of.group_at(task / pieces);
+      const auto group = of.group_at(task / pieces);
       float* const result = pieces > 1 ? shared.data() + task * size : scratch;
       of.attend(group, task % pieces, result, scratch + size);
       if (pieces == 1) of.finish(group, result);
@@ -132,3 +132,5 @@ extern "C" int ce_thin_attention(const ce::AttentionArguments* arguments) {
   });
   return done;
 }
+
+}  // namespace ce

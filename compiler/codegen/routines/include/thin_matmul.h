@@ -5,7 +5,6 @@ extern "C" int ce_thin_matmul(const ce::MatmulArguments* arguments) {
   using namespace ce;
   return run_matmul(*arguments, [](const MatmulArguments& of, const Epilogue& epilogue) {
     const bool by_dots = of.depth == 1 || of.right.row_stride == 1;
-    const ThinProduct multiply = by_dots ? dot_all_widened<float32> : add_widened_rows<float32>;
-    return multiply_in_place(of, multiply, by_dots, FinishFloats{of, epilogue});
+    return multiply_in_place(of, thin_product_for<float32>(by_dots), by_dots, FinishFloats{of, epilogue});
   });
 }

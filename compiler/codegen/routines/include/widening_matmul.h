@@ -106,17 +106,18 @@ CE_OUT_OF_LINE Status multiply_by_tiles(WideningArguments of) {
   return done;
 }
 
-}  // namespace ce
-
-extern "C" int ce_widening_matmul(const ce::WideningArguments* arguments) {
-  using namespace ce;
-  WideningArguments of = *arguments;
+// `element` is that of the right operand.
+template <Element element>
+CE_INLINE Status widening_matmul(const void* arguments) {
+  WideningArguments of = *(const WideningArguments*)arguments;
   if (of.is_empty()) return done;
   of.give_empty_sums_a_term();
   const bool is_narrow = of.columns <= dotted_columns && of.left.column_stride == 1;
   const bool has_long_columns = of.right.row_stride == 1 && of.depth >= shortest_dot;
   const bool by_dots = has_long_columns && (of.rows <= most_dotted_rows || is_narrow);
   if (by_dots || (of.right.column_stride == 1 && of.rows <= most_added_rows))
-    return multiply_in_place(of, thin_product_for<int8>(of.right.element, by_dots), by_dots, of);
+    return multiply_in_place(of, thin_product_for<element>(by_dots), by_dots, of);
   return multiply_by_tiles(of);
 }
+
+}  // namespace ce
