@@ -24,6 +24,7 @@ from compiler.tracer.repeat.replay import Replay, Start
 MOST_LOSS = 64
 LOSS_IF_UNLIKE = 4
 LOSS_IF_UNREPEATABLE = 20
+MOST_QUESTIONS = 2500  # a transformer's layer asks about 700. A whole model's call is not worth transcribing
 MOST_REPLAYS_TRIED = 6  # for equal arguments, such as linear layers of several widths
 
 
@@ -107,11 +108,12 @@ class LikeCalls(Part):
         return trace.transcript.times_spoilt, trace.recorder.previewed, *map(len, counted)
 
     def _drop_failed(self) -> None:
-        """Stop transcribing the calls that have raised, or that can no longer be replayed."""
-        frames, state = self._trace.frames, self._state()
+        """Stop transcribing the calls that have raised, have grown too long, or can no longer be replayed."""
+        frames, state, asked = self._trace.frames, self._state(), len(self._trace.transcript.questions)
         going = []
         for call in self.running:
-            if call.state[1:] == state and call.height < len(frames) and frames[call.height] is call.frame:
+            is_running = call.height < len(frames) and frames[call.height] is call.frame
+            if is_running and call.state[1:] == state and asked - call.start.questions <= MOST_QUESTIONS:
                 going.append(call)
             else:
                 call.callee.loss += LOSS_IF_UNREPEATABLE
