@@ -96,6 +96,14 @@ def writing(x, ws, shared):
     return x
 
 
+def writing_where_checked(x, ws, shared):
+    """The checks of all layers come before the first write."""
+    for w in ws:
+        x = (x @ w).sin() + 1
+        w.index_copy_(0, w[0].argmax(0, keepdim=True), x[:1])
+    return x
+
+
 @pytest.mark.parametrize("function", [normed, every_value_returned, drawing, two_runs, one_weight, writing])
 def test_a_run_is_scheduled_as_if_it_were_whole(function, stretched):
     compare(function, torch.randn(24, WIDTH), weights(), torch.randn(WIDTH))
@@ -156,6 +164,7 @@ def scaled_by_position(x, ws, shared):
         middle_read_at_the_end,
         with_a_skip,
         scaled_by_position,
+        writing_where_checked,
     ],
 )
 def test_layers_that_only_look_alike_are_told_apart(function, stretched):
