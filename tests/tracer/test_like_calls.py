@@ -290,3 +290,10 @@ def test_the_caches_of_like_layers_share_a_size_that_is_symbolic_before_it_chang
     for cache in (ours, eagers):
         cache[ODD_ONE]["keys"] = cache[ODD_ONE]["keys"][3:].clone()
     assert [step(1) for _ in range(3)] == [3, 3, 3]
+
+
+def test_arguments_whose_sizes_were_equal_so_far_keep_sizes_of_their_own():
+    fast = compiler.compile(lambda x, y: x.sum() + y.sum())
+    for first, second in ((2, 2), (3, 3), (4, 5)):
+        assert fast(torch.ones(first), torch.ones(second)) == first + second
+    assert compiler.report(fast).table("models")[0]["compilations"] == 2

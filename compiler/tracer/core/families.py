@@ -63,8 +63,15 @@ class Families:
     def _key(self, source: Source) -> int:
         if source not in self._keys:
             is_index = type(source.value) is int or (type(source.value) is str and source.value.isdigit())
-            if source.operands:
+            if source.operands and _holds_variables(source.operands[0]):
+                self._keys[source] = source.key
+            elif source.operands:
                 self._keys[source] = hash((source.template, *map(self._key, source.operands)))
             else:
                 self._keys[source] = 0 if is_index else source.key
         return self._keys[source]
+
+
+def _holds_variables(source: Source) -> bool:
+    """The arguments of a call and the locals of a frame are numbered too, but they are not like objects."""
+    return source.template in ("args", "{0}.locals", "{0}.stack")

@@ -76,7 +76,7 @@ class Metadata:
 
     def _from_nothing(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], modes: Modes) -> Any:
         """torch knows the values of what is made from small data. An empty tensor, as a cache starts with, has none."""
-        if function is not torch.tensor or not args or args[0] not in ([], ()):
+        if function is not torch.tensor or not args or type(args[0]) not in (list, tuple) or args[0]:
             return self._fakes.run(function, args, kwargs)
         key = (function, modes, arguments_key((args, *kwargs.items()), _key))
         if not isinstance(answer := self._answers.get(key), _Fresh):
