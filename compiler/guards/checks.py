@@ -115,7 +115,7 @@ def tensor_conditions(facts: TensorFacts) -> list[tuple[str, str, Any, str]]:
 def check_for(constant: Any) -> Check:
     """The cheapest check that tells `constant` from every value of another type or other bits."""
     kind = type(constant)
-    if constant is None or kind is bool or kind is torch.dtype:
+    if constant is None or kind in (bool, torch.dtype, torch.layout):
         return Check.IDENTITY
     if kind in (int, str, bytes, torch.device) or (kind is float and constant != 0 and not math.isnan(constant)):
         return Check.VALUE
