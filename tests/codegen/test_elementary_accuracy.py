@@ -132,6 +132,15 @@ def test_whole_results_are_exact(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_fmod_is_exact_beside_whole_quotients(target):
+    y = torch.randn(POINTS, dtype=dtype_of(target))
+    whole = y * torch.randint(1000, (POINTS,))
+    x = torch.cat([whole, whole.nextafter(0 * y), -whole.nextafter(2 * whole), torch.randn_like(y)])
+    want = torch.tensor(list(map(math.fmod, x.tolist(), y.repeat(4).tolist())), dtype=x.dtype)
+    assert torch.equal(ours(target, "fmod", x, y.repeat(4)), want)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_short_forms_of_exp_have_its_bits(target):
     x = torch.cat([points(dtype_of(target)), special_values(dtype_of(target))])
     got = ours(target, "one_plus_exp", x), ours(target, "exp_of_nonpositive", -x.abs())

@@ -1,7 +1,7 @@
 // Elementary functions on vectors of float or double: 2 to 16 lanes that fit one register.
 //
 // Each is within 4 ulp of the exact result, and treats NaN, infinities, signed zero and subnormals as eager does.
-// Rare functions go lane by lane through libm, as do all on doubles but exp, log, tanh, sin, cos and their kin.
+// Rare functions go lane by lane through libm, as do most on doubles but exp, log, tanh, sin, cos and their kin.
 // The coefficients come from tests/sweeps/fit_elementary.py.
 // No system header is included: immintrin.h alone takes longer to parse than a kernel takes to build.
 
@@ -263,6 +263,13 @@ CE_FUNCTION asin_reduced(V a) {
   return fma(polynomial(t, 0.16666752f, 0.074953094f, 0.045469157f, 0.024184698f, 0.042158514f), t * r, r);
 }
 
+CE_FUNCTION atan_up_to_one(V r) {
+  const V t = r * r;
+  const V tail = polynomial(t, -0.33333153f, 0.19993769f, -0.14211023f, 0.1066588f, -0.075519525f, 0.04320879f,
+                            -0.016366042f, 0.0029202201f);
+  return fma(tail, t * r, r);
+}
+
 // erf of a in [0, 3.875), from sixteen polynomials. Each coefficient is one permute of a register.
 CE_FUNCTION erf_by_table(V a) {
   static constexpr V table[6] = {
@@ -494,10 +501,7 @@ CE_FUNCTION acos(V x) {
 
 CE_FUNCTION atan(V x) {
   CE_FLOATS(atan) {
-    const V a = abs(x), r = a > 1 ? 1 / a : a, t = r * r;
-    const V tail = polynomial(t, -0.33333153f, 0.19993769f, -0.14211023f, 0.1066588f, -0.075519525f, 0.04320879f,
-                              -0.016366042f, 0.0029202201f);
-    const V near = fma(tail, t * r, r);
+    const V a = abs(x), near = atan_up_to_one(a > 1 ? 1 / a : a);
     return flip(a > 1 ? float(pi / 2) - near : near, sign_of(x));
   }
 }
@@ -523,11 +527,37 @@ CE_FUNCTION pow(V x, V y) {
   }
 }
 
+CE_FUNCTION atan2(V y, V x) {
+  using namespace detail;
+  if constexpr (!is_float<V>) {
+    return CE_EACH_LANE(__builtin_atan2(y[i], x[i]));
+  } else {
+    const V a = abs(y), b = abs(x);
+    const V ratio = a == b ? (a == 0 ? a : all<V>(1)) : (a > b ? b : a) / (a > b ? a : b);  // equal infinities too
+    const V near = atan_up_to_one(ratio), acute = a > b ? float(pi / 2) - near : near;
+    return flip((BitsOf<V>)x < 0 ? float(pi) - acute : acute, sign_of(y));
+  }
+}
+
+// Lanes whose squares overflow, or lose bits to underflow, go to libm.
+CE_FUNCTION hypot(V x, V y) {
+  using namespace detail;
+  const V squares = fma(x, x, y * y), result = sqrt(squares);
+  const auto unusual = ~((squares > all<V>(0x1p-100)) & (squares < all<V>(infinity))) & ((x != 0) | (y != 0));
+  return any_lane(unusual) ? CE_EACH_LANE(unusual[i] ? __builtin_hypot(x[i], y[i]) : result[i]) : result;
+}
+
+// Exact. The rounded quotient is at most one too large, and a fused multiply-add leaves the rest with no error.
+CE_FUNCTION fmod(V x, V y) {
+  using namespace detail;
+  const V a = abs(x), b = abs(y), quotient = trunc(a / b), rest = fma(-quotient, b, a);
+  if (!CE_FUSES(V) || any_lane(~((quotient < all<V>(is_float<V> ? 0x1p23 : 0x1p52)) & (b < all<V>(infinity)))))
+    return CE_EACH_LANE(__builtin_fmod(x[i], y[i]));
+  return copysign(rest < 0 ? rest + b : rest, x);
+}
+
 CE_FUNCTION erfc(V x) { return CE_EACH_LANE(__builtin_erfc(x[i])); }
 CE_FUNCTION lgamma(V x) { return CE_EACH_LANE(__builtin_lgamma(x[i])); }
-CE_FUNCTION atan2(V y, V x) { return CE_EACH_LANE(__builtin_atan2(y[i], x[i])); }
-CE_FUNCTION hypot(V x, V y) { return CE_EACH_LANE(__builtin_hypot(x[i], y[i])); }
-CE_FUNCTION fmod(V x, V y) { return CE_EACH_LANE(__builtin_fmod(x[i], y[i])); }
 CE_FUNCTION nextafter(V x, V y) {
   return CE_EACH_LANE(detail::is_float<V> ? __builtin_nextafterf(x[i], y[i]) : __builtin_nextafter(x[i], y[i]));
 }
