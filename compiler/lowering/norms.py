@@ -11,7 +11,7 @@ import torch
 from compiler.loops import expr as ops
 from compiler.loops.build import Coords
 from compiler.loops.expr import Expr
-from compiler.loops.index import Size
+from compiler.loops.index import Size, hint
 from compiler.loops.program import Array
 from compiler.lowering.dtypes import Number, scalar
 from compiler.lowering.op import Op, broadcast, replaced
@@ -21,6 +21,8 @@ from compiler.lowering.rows import Element, Rows
 from compiler.lowering.views import reshape
 
 Results = tuple[Array | None, ...]
+# With channels last, a narrower group has only a part of each cache line. All channels are then summed side by side.
+NARROW_GROUP = 32
 
 
 def _wide(op: Op, array: Array | None, absent: int = 1) -> Element:
@@ -139,6 +141,16 @@ class _Groups:
         self.shape = (x.shape[0], groups, self.width, *x.shape[2:])
         self.rows = Rows(op, self.shape, range(2, len(self.shape)))
         self.planes = Rows(op, x.shape, range(2, len(x.shape)))
+        self.members = Rows(op, (*self.shape[:3], *self.planes.shape[2:]), [2])
+
+    def mean_of_planes(self, sums: Element) -> Array:
+        """For each channel, the mean over its group, given the sum over each plane."""
+        total = self.members.sum(self.split(sums))
+        return self.planes.map(lambda at: self.of_channel(total)(at) / self.rows.count(self._op.wide))
+
+    def of_group(self, array: Array) -> Array:
+        """Something that all channels of a group have alike, once for each group."""
+        return self.rows.map(lambda at: self.split(array.read)((*at[:2], 0, *at[3:])))
 
     def split(self, element: Element) -> Element:
         """Something read by channel, to be read by group and member."""
@@ -156,9 +168,17 @@ def group_norm(
 ) -> Results:
     _expect_matching(op, x, weight, bias)
     groups = _Groups(op, x, count)
-    mean, rstd, _ = _statistics(op, groups.rows, groups.split(_wide(op, x)), eps)
-    center = groups.planes.map(groups.of_channel(mean))
-    scale = groups.planes.map(lambda at: groups.of_channel(rstd)(at) * _by_channel(op, weight)(at))
+    planes, value = groups.planes, _wide(op, x)
+    if op.device.type == "cpu" and op.strides[1] == 1 and hint(planes.length) > 1 and hint(groups.width) < NARROW_GROUP:
+        center = groups.mean_of_planes(planes.sum(value).read)
+        squares = planes.sum(lambda at: (value(at) - center[at]) * (value(at) - center[at]))
+        variance = groups.mean_of_planes(squares.read)
+        spread = planes.map(lambda at: rsqrt(variance[at] + scalar(eps, op.wide)))
+        mean, rstd = groups.of_group(center), groups.of_group(spread)
+    else:
+        mean, rstd, _ = _statistics(op, groups.rows, groups.split(value), eps)
+        center, spread = planes.map(groups.of_channel(mean)), planes.map(groups.of_channel(rstd))
+    scale = planes.map(lambda at: spread[at] * _by_channel(op, weight)(at))
     shift = _by_channel(op, bias, 0)
     result = op.map(x.shape, lambda at: ((x[at].to(op.wide) - center[at]) * scale[at] + shift(at)).to(op.dtype))
     return result, mean, rstd
@@ -184,13 +204,8 @@ def group_norm_backward(
     unit = _standardized(_wide(op, x), center.read, spread.read)
     # Two sums over each plane are all that the three gradients need of the big tensors.
     plane_slope, plane_stretch = planes.sum(slope), planes.sum(lambda at: slope(at) * unit(at))
-    members = Rows(op, (*groups.shape[:3], *planes.shape[2:]), [2])
-
-    def group_mean(sums: Array) -> Array:
-        total = members.sum(groups.split(lambda at: sums[at] * scale(at)))
-        return planes.map(lambda at: groups.of_channel(total)(at) / groups.rows.count(op.wide))
-
-    drift, stretch = group_mean(plane_slope), group_mean(plane_stretch)
+    drift = groups.mean_of_planes(lambda at: plane_slope[at] * scale(at))
+    stretch = groups.mean_of_planes(lambda at: plane_stretch[at] * scale(at))
     grad_input = op.map(x.shape, lambda at: (slope(at) * scale(at) - drift[at] - unit(at) * stretch[at]) * spread[at])
     batch = Rows(op, planes.shape, [0])
     return grad_input, batch.sum(plane_stretch.read), batch.sum(plane_slope.read)

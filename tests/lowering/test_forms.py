@@ -11,6 +11,7 @@ from compiler.loops.index import dense_strides, product
 from compiler.loops.program import Map, Reduce, Scatter
 from compiler.lowering import has_lowering, lower_graph
 from tests.lowering.graphs import assert_evaluates_as_eager, definitions, library_calls, lowered, traced
+from tests.one_graph import compile_and_compare
 
 
 def test_a_chain_of_views_and_copies_is_one_read_of_the_input():
@@ -131,3 +132,13 @@ def test_a_norm_over_three_close_values_has_the_best_mean_that_a_float_holds():
     is_far_from_zero = x[:, 0].abs() > 0.5
     assert torch.equal(fast(x)[is_far_from_zero], x.double().mean(1, keepdim=True).float()[is_far_from_zero])
     assert compiler.report(fast).table("kernels")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_group_norm_with_channels_last_sums_all_channels_side_by_side(dynamic):
+    def function(x, weight, bias):
+        return torch.native_group_norm(x, weight, bias, x.shape[0], x.shape[1], x.shape[2] * x.shape[3], 8, 1e-5)
+
+    x = (torch.randn(2, 24, 9, 7) + 3).contiguous(memory_format=torch.channels_last)
+    report = compile_and_compare(function, x, torch.randn(24), torch.randn(24), dynamic=dynamic)
+    assert any("WideTotal" in row["source"] for row in report.table("kernels"))
