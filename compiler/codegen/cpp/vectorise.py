@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from compiler.codegen.cpp.rounding import vector_ops
 from compiler.loops.expr import COMPARISONS, ELEMENTARY, TRUE, Expr, reads
 from compiler.loops.index import (
@@ -103,8 +105,9 @@ def choices(kernel: Kernel, vector_bytes: int) -> list[Vectorisation]:
 def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisation]:
     """The ways to vectorise `axis`: as it is, and through tiles across each loop that has a use for them."""
     vectors = [operand for expr in kernel.exprs for operand in expr.children if axis in operand.axes]
-    vectors += [value for store in kernel.all_stores for value in store.values if axis in value.axes]
-    vectors += [store.value for store in kernel.all_stores if axis in axes_of(store.offset)]
+    stores = [store for store in kernel.all_stores if not _only_widens(store, axis, kernel)]
+    vectors += [value for store in stores for value in store.values if axis in value.axes]
+    vectors += [store.value for store in stores if axis in axes_of(store.offset)]
     vectors += [accumulator.value for sweep in kernel.sweeps for accumulator in sweep.accumulators]
     lane_bytes = max([4, *(vector.dtype.itemsize for vector in vectors)])
     while vector_bytes > NARROWEST_VECTOR_BYTES and never_negative(vector_bytes // 2 - axis.extent * lane_bytes):
@@ -117,6 +120,13 @@ def _along(axis: Axis, kernel: Kernel, vector_bytes: int) -> Iterator[Vectorisat
     for across in kernel.inner[-1:] if _is_scan(kernel) else kernel.inner or kernel.outer:
         if tiled := tuple(each for each in accesses if across is not axis and _suits_a_tile(each, axis, across, lanes)):
             yield Vectorisation(axis, lanes, 8 * vector_bytes, across, tiled)
+
+
+def _only_widens(store: Store, axis: Axis, kernel: Kernel) -> bool:
+    """A position or a count leaves its sweeps as an int64. That may take two registers, and not halve their lanes."""
+    value = store.value
+    is_widening = value.op == "cast" and value.dtype == torch.int64 and value.args[0].op == "accumulated"
+    return is_widening and store in kernel.stores and stride_along(store.offset, axis) == 1
 
 
 def _pair_axis(kernel: Kernel, axis: Axis) -> Axis | None:

@@ -371,6 +371,7 @@ template <class T, class V> CE_HELPER void store(T* p, V x, int lanes = width<V>
   const auto packed = pack<T>(x);
   if (lanes == width<V>) __builtin_memcpy(p, &packed, sizeof packed);
 #ifdef CE_MASK_REGISTERS
+  else if constexpr (sizeof(V) > 64) store_some((typename Stored<T>::lane*)p, packed, lanes);
   else store_bits(p, packed, (1u << lanes) - 1);
 #else
   else store_some((typename Stored<T>::lane*)p, packed, lanes);
