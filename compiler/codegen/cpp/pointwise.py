@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from compiler.codegen.cpp.nest import CHUNK, MOST_UNROLLED_COST, STREAMED_POINTS, Nest
-from compiler.codegen.cpp.rounding import vector_ops
+from compiler.codegen.cpp.nest import CHUNK, STREAMED_POINTS, Nest
 from compiler.codegen.cpp.segments import segments
 from compiler.codegen.cpp.vectorise import offset_of
-from compiler.loops.expr import Expr
+from compiler.loops.expr import ELEMENTARY, Expr
 from compiler.loops.index import Axis, Size, hint, stride_along
 from compiler.loops.rewrite import Rewriter
 from compiler.schedule.kernel import Store
@@ -63,11 +62,10 @@ class Pointwise(Nest):
             yield self._limits(cuts)
 
     def _stream(self, rewriter: Rewriter | None) -> None:
-        """A long body fills the reorder window, so the loads behind it start too late to hide a miss."""
+        """An elementary function fills the reorder window, so the loads behind it start too late to hide a miss."""
         kernel = self._kernel
         self._store([store.rewritten(rewriter) for store in kernel.stores] if rewriter else kernel.stores)
-        cost = sum(vector_ops(expr) for expr in kernel.exprs if self._vector_axis in expr.axes)
-        if kernel.points >= STREAMED_POINTS and cost > MOST_UNROLLED_COST:
+        if kernel.points >= STREAMED_POINTS and any(expr.op in ELEMENTARY for expr in kernel.exprs if expr.axes):
             for load in kernel.loads:
                 (offset,) = load.detail.coords
                 if (
