@@ -5,7 +5,7 @@ import os
 import pytest
 
 import compiler
-from compiler.codegen.cpp import columns, interiors, multiversioning, nest, pointwise
+from compiler.codegen.cpp import columns, interiors, looping, multiversioning, pointwise
 from compiler.schedule import plan_memory
 from tests.agreement import assert_agrees
 from tests.schedule.test_random_graphs import FIRST, eager_run, observe
@@ -16,7 +16,7 @@ THRESHOLDS = (
     (columns, "FEWEST_SHARED_POINTS"),
     (columns, "FEWEST_ROWS_IN_A_PART"),
     (multiversioning, "FEWEST_POINTS"),
-    (nest, "FEWEST_UNROLLED_POINTS"),
+    (looping, "FEWEST_UNROLLED_POINTS"),
     (pointwise, "FEWEST_PREFETCHED_TILE_POINTS"),
     (pointwise, "STREAMED_POINTS"),
     (columns, "STREAMED_POINTS"),
