@@ -95,6 +95,11 @@ class Looping:
         return isinstance(steps, int) and steps <= count
 
     @property
+    def _is_large(self) -> bool:
+        """If not, one text for all sizes is worth more than the quickest form for this one."""
+        return self._kernel.points >= FEWEST_UNROLLED_POINTS
+
+    @property
     def _enough_tasks(self) -> int:
         return TASKS_PER_THREAD * self._threads
 
@@ -175,11 +180,11 @@ class Looping:
     def _is_worth_writing_out(self, axis: Axis) -> bool:
         is_innermost = axis in self._kernel.inner or not self._kernel.inner
         is_short = never_negative(MOST_UNROLLED_COLUMNS - axis.extent)
-        return is_innermost and is_short and self._kernel.points >= FEWEST_UNROLLED_POINTS
+        return is_innermost and is_short and self._is_large
 
     def _is_worth_unrolling(self, values: Sequence[Expr], axis: Axis | None) -> bool:
         """Whether a loop over `axis` that computes these values has a very short body."""
-        if self._kernel.points < FEWEST_UNROLLED_POINTS:
+        if not self._is_large:
             return False
         body = [expr for expr in walk(values) if axis in expr.axes]
         is_plain = all(stride_along(offset_of(each), self._vector_axis) in (0, 1) for each in body if each.op == "read")
@@ -189,8 +194,7 @@ class Looping:
     def _stretches(self, axis: Axis, length: int, part: tuple[str, str] | None = None) -> Iterator[None]:
         """A loop whose turns each cover `low` to `high` of an axis, or of a `part` of it."""
         start, stop = part or ("0", self._values.index(axis.extent))
-        is_large = self._kernel.points >= FEWEST_UNROLLED_POINTS  # or else one text for all sizes is worth more
-        is_even = is_large and part is None and exact_quotient(axis.extent, length) is not None
+        is_even = self._is_large and part is None and exact_quotient(axis.extent, length) is not None
         with self._blocks.nested(f"for (i64 low = {start}; low < {stop}; low += {length}) {{"):
             self._blocks.line(f"const i64 high = {f'low + {length}' if is_even else f'min(low + {length}, {stop})'};")
             yield

@@ -134,7 +134,8 @@ class Nest(Looping, ABC):
         if self._has_at_most(LONGEST_PLAIN_SUM) and combine == "sum" and not accumulator.running:
             return f"Total<{held}, Add>"
         if self._plan.axis in self._kernel.inner and (dtype, combine) == (torch.float32, "sum"):
-            return f"TwoTotals<{held}, Add>" if self._has_at_most(2 * LONGEST_PLAIN_SUM) else f"RowSum<{held}>"
+            is_plain = self._is_large and self._has_at_most(2 * LONGEST_PLAIN_SUM)
+            return f"TwoTotals<{held}, Add>" if is_plain else f"RowSum<{held}>"
         op = {"sum": "Add", "prod": "Multiply", "max": "Larger", "min": "Smaller"}[combine]
         if combine in ("max", "min") and dtype.is_floating_point:
             is_long_row = self._plan.axis in self._kernel.inner and not self._has_at_most(LONGEST_PLAIN_SUM)

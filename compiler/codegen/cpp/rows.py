@@ -42,7 +42,8 @@ class Rows(Nest):
         axis, length = self._plan.axis, 2 * LONGEST_PLAIN_SUM * self._plan.lanes
         end = "" if axis is None else self._values.index(axis.extent)
         sums = [name for each, name in names.items() if self._type_of(each).startswith("RowSum")]
-        is_cut = bool(sums) and not never_negative(length - self._vector_axis.extent)
+        longest_whole = length if self._is_large else length // 2
+        is_cut = bool(sums) and not never_negative(longest_whole - self._vector_axis.extent)
         with self._stretches(self._vector_axis, length) if is_cut else nullcontext():
             yield ("low", "high") if is_cut else ("0", end)
             for name in sums:
