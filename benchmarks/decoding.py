@@ -20,13 +20,12 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import compiler
 from benchmarks import llama_cpp
-from benchmarks.turns import seconds_of
+from benchmarks.turns import by_turns, seconds_of
 from compiler.toolchain.timing import memory_bandwidth
 from tests.agreement import assert_agrees
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 32, 32, 512
-PREFILLS = 3
 
 
 class Clock:
@@ -54,12 +53,8 @@ def measure(weights: str, seconds: float, against_inductor: bool) -> Iterator[tu
     first = {name: seconds_of(partial(_token_seconds, each)) for name, each in models.items() if name != "eager"}
     yield "first generate", _row(weights, first, "s", lambda time: time)
     yield "decoding", _decoding(weights, models, seconds)
-
-    def prefill(name: str) -> float:
-        return _token_seconds(models[name], PREFILL_TOKENS, 1)[0]
-
-    # The first call of each compiles for the new length.
-    times = {name: min(prefill(name) for _ in range(1 if name == "eager" else PREFILLS)) for name in models}
+    prefills = {name: partial(_token_seconds, each, PREFILL_TOKENS, 1) for name, each in models.items()}
+    times = by_turns(prefills, seconds)
     _check(models["ours"], model)
     yield "prefill", _row(weights, times, "ms", lambda time: 1e3 * time)
 
