@@ -118,6 +118,8 @@ def test_a_fix_is_verified_by_replay(notebook):
 def test_fusions_are_questioned_and_tried_otherwise(notebook):
     cell = notebook.cell(1)
     open_tab(cell, "Fusions")
+    # The view opens on whichever of the three took longest, and only the second call was kept for timing.
+    cell.get_by_label("Graph", exact=True).select_option(index=1)
     answer = cell.locator(".cx-asking .cx-answer")
     cell.get_by_label("First node").fill("addmm")
     cell.get_by_label("Second node").fill("sinn")
