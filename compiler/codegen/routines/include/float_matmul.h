@@ -8,23 +8,6 @@ struct MatmulArguments : Matrices {
   EpilogueArguments epilogue;
 };
 
-// Stores a block of finished sums, `stride` apart.
-struct FinishFloats {
-  const Matrices& of;
-  const Epilogue& epilogue;
-
-  __attribute__((noinline)) void operator()(long batch, Range rows, Range columns, float* sums, long stride,
-                                            float* spare) const {
-    float* const output = (float*)of.output.floats(batch).from(rows.begin, columns.begin).data;
-    for (long column = 0; column < columns.size(); column += lanes) {
-      const ColumnEpilogue finish(epilogue, columns.begin + column, columns.size() - column);
-      for (long row = 0; row < rows.size(); ++row)
-        finish.store(output + row * of.output.row_stride + column, load(sums + row * stride + column));
-    }
-    epilogue.activate(output, rows.size(), of.output.row_stride, columns.size());
-  }
-};
-
 // Settles what every way of multiplying has in common, and then calls `multiply`.
 CE_INLINE Status run_matmul(MatmulArguments of, Status (*multiply)(const MatmulArguments&, const Epilogue&)) {
   if (of.is_empty()) return done;

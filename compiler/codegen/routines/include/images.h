@@ -89,8 +89,7 @@ class Patches {
     const Axis &down = of.down, &across = of.across;
     const bool offsets_fit = of.input.at(of.images, 0, down.inputs, across.inputs) - of.input.data < 1 << 30;
     copied = down.padded() || across.padded() || of.input.channel_stride != 1 || !offsets_fit;
-    // An odd number of cache lines from one pixel or plane to the next spreads them over the cache's sets.
-    pixel_floats = planar ? 1 : round_up(channels, 16) | 16;
+    pixel_floats = planar ? 1 : padded_stride(channels);
     const long column_floats = planar ? channels : pixel_floats;
     within_rows = across.outputs > longest_whole_row;
     long rows = down.window();
@@ -104,7 +103,7 @@ class Patches {
       const long touched = pixels / across.outputs + 2;
       rows = touched * down.stride + (touched / down.outputs + 2) * down.window();
     }
-    plane_floats = round_up(rows * width * pixel_floats + lanes, 16) | 16;
+    plane_floats = padded_stride(rows * width * pixel_floats + lanes);
     scratch_floats = copied ? plane_floats * (planar ? channels : 1) : 0;
   }
 

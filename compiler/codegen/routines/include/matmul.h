@@ -21,7 +21,7 @@ struct Matmul : Product {
     }
   };
 
-  CE_INLINE long copied_stride() const { return round_up(channel_block, 16) | 16; }
+  CE_INLINE long copied_stride() const { return padded_stride(channel_block); }
   CE_INLINE long end_of_part(long row) const { return row + row_block; }
 
   CE_INLINE Matrix right(const Block& block) const {

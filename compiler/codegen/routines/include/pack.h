@@ -15,6 +15,9 @@ constexpr long longest_chain = 128;
 // a core shared by two threads, and reading no offsets for terms that lie side by side a twentieth more.
 constexpr int terms_at_once = panel_vectors == 2 ? 4 : 1;
 
+// The stride of a row in scratch memory: an odd number of cache lines, so that rows fall in different sets.
+CE_INLINE long padded_stride(long columns) { return round_up(columns, 16) | 16; }
+
 struct Matrix {
   const float* data;
   long row_stride, column_stride;

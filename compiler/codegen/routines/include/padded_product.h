@@ -5,9 +5,6 @@ namespace ce {
 
 constexpr long longest_padded_chain = (longest_chain / tile_rows + 1) * tile_rows;
 
-// The stride of a row in scratch memory: an odd number of cache lines, so that rows fall in different sets.
-CE_INLINE long padded_stride(long columns) { return round_up(columns, 16) | 16; }
-
 // `across` tells whether the terms of a row of `left` lie side by side. If not, its rows do.
 template <int vectors, bool across>
 CE_OUT_OF_LINE void multiply_panel(float* to, long to_stride, const float* left, long left_stride, const float* panel,

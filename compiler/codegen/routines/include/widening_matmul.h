@@ -27,7 +27,7 @@ struct WideningTiles : Product {
   // Between blocks of channels the sums wait in scratch memory, so a call takes no more rows than this.
   static constexpr long most_rows = 2048;
 
-  CE_INLINE long staged_stride() const { return round_up(channel_block, 16) | 16; }
+  CE_INLINE long staged_stride() const { return padded_stride(channel_block); }
   CE_INLINE long sums_stride() const { return block_panels * panel_columns; }
   CE_INLINE bool has_one_block() const { return channel_block >= channels; }
   CE_INLINE long scratch_floats() const {
